@@ -1,0 +1,10 @@
+"""The script to give to deepspeed or torchrun. The same as `mmcot-ds train`."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout, installed or not
+    from mmcot_ds.cli import main
+
+    main(["train", *sys.argv[1:]])

@@ -1,0 +1,1 @@
+"""What a run leaves behind: its directory, checkpoints, rollouts, metrics and exports."""

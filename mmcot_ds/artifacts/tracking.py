@@ -1,0 +1,123 @@
+"""Tells people how a run is going: metrics.jsonl, the terminal and wandb. Only the main rank has a Tracker."""
+
+import json
+import logging
+import netrc
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+from urllib.parse import urlparse
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from mmcot_ds.artifacts.files import json_line
+from mmcot_ds.artifacts.rollouts import Groups, readable
+from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.config.schema import Config, TrackingConfig
+from mmcot_ds.data.rows import Row
+from mmcot_ds.errors import InputError
+from mmcot_ds.rewards.judge import Verdict
+
+logger = logging.getLogger(__name__)
+
+_HEADLINE = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
+_EVAL_HEADLINE = ("eval/reward", "eval/reward_stderr", "eval/kl", "eval/kl_stderr")
+_TABLE_ROWS = 32
+
+
+def wandb_mode(config: TrackingConfig) -> str:
+    """Decided here, since wandb would stop and ask for a login."""
+    mode = os.environ.get("WANDB_MODE") or "auto" if config.wandb == "auto" else config.wandb
+    if mode == "auto":
+        return "online" if _logged_in() else "offline"
+    if mode == "online" and not _logged_in():
+        raise InputError("wandb is set to online, but you are not logged in. Run `wandb login`, or set tracking.wandb=offline.")
+    return mode
+
+
+def _logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+class Tracker:
+    def __init__(self, run: RunDirectory, config: Config, mode: str, done: int) -> None:
+        self._run, self._updates = run, config.run.updates
+        self._wandb = None if mode == "disabled" else _start_wandb(run, config, mode)
+        console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._progress = Progress(*columns, console=console, disable=not console.is_terminal)
+        self._task = self._progress.add_task("training", total=config.run.updates, completed=done)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self._progress.stop()
+        if self._wandb is not None:
+            self._wandb.finish(exit_code=int(error is not None))
+
+    def log_update(self, update: int, metrics: Mapping[str, Any]) -> None:
+        _append(self._run.metrics, metrics)
+        self._print(f"update {update}/{self._updates}", metrics, _HEADLINE)
+        self._progress.update(self._task, completed=update)
+        if self._wandb is not None:
+            self._wandb.log(dict(metrics), step=update, commit=True)
+
+    def log_evaluation(self, update: int, metrics: Mapping[str, Any]) -> None:
+        _append(self._run.evaluations, {"update": update, **metrics})
+        self._print(f"after {update} updates", metrics, _EVAL_HEADLINE)
+        if self._wandb is not None:
+            self._wandb.log(dict(metrics), step=update, commit=update == 0)
+
+    def log_samples(self, update: int, rows: Sequence[Row], groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> None:
+        if self._wandb is None:
+            return
+        import wandb
+
+        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "stop_reason"])
+        for sample in readable(groups, verdicts)[:_TABLE_ROWS]:
+            prompt = rows[sample["prompt_index"]].prompt
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
+            table.add_data(update, text, sample["completion"], sample["reward"], sample["stop_reason"])
+        self._wandb.log({"samples": table}, step=update, commit=False)
+
+    def _print(self, heading: str, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
+        figures = [f"{name} {metrics[name]:.4g}" for name in names if metrics.get(name) is not None]
+        self._progress.console.print("  ".join([heading, *figures]))
+
+
+def _append(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json_line(record))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _start_wandb(run: RunDirectory, config: Config, mode: str) -> Any:
+    try:
+        import wandb
+    except ImportError:
+        if config.tracking.wandb != "auto":
+            raise InputError("tracking.wandb needs the wandb package. Install it, or set tracking.wandb=disabled.") from None
+        logger.warning("wandb is not installed, so metrics go to %s only.", run.metrics)
+        return None
+    return wandb.init(
+        project=config.tracking.project,
+        name=config.tracking.name or run.path.resolve().name,
+        id=run.record()["id"],
+        resume="allow" if mode == "online" else None,
+        mode=mode,
+        dir=run.path,
+        config=config.model_dump(mode="json"),
+        settings=wandb.Settings(console="off", quiet=True),
+    )

@@ -1,0 +1,142 @@
+"""The command line. Heavy imports wait until the arguments and the config have been read."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mmcot_ds import __version__
+from mmcot_ds.errors import InputError, suggest
+from mmcot_ds.parallel.failures import run_or_exit
+
+if TYPE_CHECKING:
+    from mmcot_ds.config.schema import Config
+
+BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("mmcot-ds", description="GRPO and on-policy distillation with bit-identical rollouts.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    train = command("train", "Train, or resume the run in the output folder.")
+    _add_job_arguments(train, "default: runs/<name of the config>")
+    train.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
+    train.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # passed by the deepspeed launcher
+    train.set_defaults(action=_train)
+
+    demo = command("demo", "Train a tiny model on a toy task. Needs no download and no GPU.")
+    demo.add_argument("--output-dir", "--output_dir", default="runs/demo", metavar="D")
+    demo.set_defaults(action=_train, config=None, ds_config=None, overrides=[], nproc=1)
+
+    verify = command("verify", "Check that rollouts and gradients don't depend on scheduling or sharding.")
+    _add_job_arguments(verify, "default: runs/verify")
+    verify.add_argument("--backends", type=_backends, metavar="B,B", help=f"from {','.join(BACKENDS)}; default: all")
+    verify.add_argument("--world-sizes", type=_sizes, metavar="N,N", help="default: 1,2,3, as far as there are GPUs")
+    verify.add_argument("--modes", type=_names, metavar="M,M", help="from static-uncached,static-cached,dynamic-cached")
+    verify.set_defaults(action=_verify)
+
+    export = command("export", "Write a run's latest float32 weights as a transformers model or a PEFT adapter.")
+    export.add_argument("run", type=Path, metavar="RUN")
+    export.add_argument("--to", type=Path, required=True, metavar="DIR")
+    export.set_defaults(action=_export)
+
+    args, rest = parser.parse_known_args(argv)
+    # argparse takes only one run of positional arguments, and overrides may stand between the flags.
+    for word in rest:
+        if word.startswith("-") or args.command not in ("train", "verify"):
+            flags = commands.choices[args.command]._option_string_actions
+            parser.error(f"unknown argument '{word}'. {suggest(word.partition('=')[0], flags)}")
+        args.overrides.append(word)
+    _show_log()
+    run_or_exit(partial(args.action, args))
+
+
+def _add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
+    parser.add_argument("--config", metavar="C", help="a YAML file, or a recipe: grpo, opd; default: a toy task")
+    parser.add_argument("--ds_config", "--ds-config", metavar="F", help="a DeepSpeed config, which selects ZeRO")
+    parser.add_argument("--output-dir", "--output_dir", metavar="D", help=output_help)
+    parser.add_argument("overrides", nargs="*", metavar="a.b=value", help="settings, applied over the config")
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not '{text}'")
+    return int(text)
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(name.strip() for name in text.split(",")))
+
+
+def _sizes(text: str) -> list[int]:
+    return [_positive(name) for name in _names(text)]
+
+
+def _backends(text: str) -> list[str]:
+    for name in _names(text):
+        if name not in BACKENDS:
+            raise argparse.ArgumentTypeError(f"unknown backend '{name}'. {suggest(name, BACKENDS)}")
+    return _names(text)
+
+
+class _CurrentStderr(logging.Handler):
+    """The progress bar replaces sys.stderr while it runs, so that lines appear above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _show_log() -> None:
+    logger = logging.getLogger("mmcot_ds")
+    logger.handlers, logger.propagate = [_CurrentStderr()], False
+    logger.setLevel(logging.INFO)
+
+
+def _config(args: argparse.Namespace) -> "Config":
+    from mmcot_ds.config.loader import load_config
+
+    flags = {"run.output_dir": args.output_dir, "parallel.ds_config": args.ds_config}
+    return load_config(args.config, [*args.overrides, *(f"{key}={value}" for key, value in flags.items() if value)])
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = _config(args)
+    if args.nproc == 1:
+        _train_rank(config)
+        return
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("--nproc starts its own ranks. Leave it out under deepspeed or torchrun.")
+    from mmcot_ds.parallel.launcher import launch
+
+    sys.exit(launch(partial(_train_rank, config), args.nproc))
+
+
+def _train_rank(config: "Config") -> None:
+    from mmcot_ds.training.run import train
+
+    _show_log()
+    train(config)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    config = _config(args)
+    from mmcot_ds.verify.driver import verify
+
+    passed = verify(config, Path(args.output_dir or "runs/verify"), args.backends, args.world_sizes, args.modes)
+    sys.exit(0 if passed else 1)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from mmcot_ds.artifacts.export import export
+
+    print(f"Wrote the weights of update {export(args.run, args.to)} to {args.to}")

@@ -1,0 +1,1 @@
+"""The typed config, and how it is read from recipes, YAML files and overrides."""

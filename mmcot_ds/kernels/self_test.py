@@ -1,0 +1,98 @@
+"""A start-up check that the kernels are batch-invariant on this machine, at the shapes of this model."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.layout import AttentionLayout
+
+logger = logging.getLogger(__name__)
+
+# The last count is the whole batch. On a GPU, each count reaches another row of the matmul's table of tiles.
+ROW_COUNTS = {"cuda": (1, 40, 100, 200, 600), "cpu": (1, 35)}
+SEQUENCE = 150
+
+
+@dataclass(frozen=True)
+class KernelShapes:
+    linears: frozenset[tuple[int, int]]  # (out, in)
+    norms: frozenset[int]
+    heads: int
+    key_heads: int
+    head_dim: int
+    head_rows: int
+    vocabulary: int
+
+
+class InvarianceError(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Probe:
+    name: str
+    run: Callable[[slice], Tensor]  # computes just these rows
+    parts: list[slice]
+    whole: slice
+
+
+def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> Iterator[_Probe]:
+    generator = torch.Generator(device).manual_seed(0)
+    *counts, rows = ROW_COUNTS[device.type]
+
+    def noise(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device).uniform_(-2, 2, generator=generator)
+
+    def by_rows(name: str, function: Callable[..., Tensor], *inputs: Tensor) -> _Probe:
+        parts = [slice(rows - count - 5, rows - 5) for count in counts]
+        return _Probe(name, lambda part: function(*(x[part].clone() for x in inputs)), parts, slice(0, rows))
+
+    for out, into in sorted(shapes.linears):
+        yield by_rows(f"linear {into} -> {out}", partial(ops.linear, weight=noise(out, into)), noise(rows, into))
+    for width in sorted(shapes.norms):
+        yield by_rows(f"norm {width}", partial(ops.rms_norm, weight=noise(width), eps=1e-6), noise(rows, width))
+    yield by_rows("swiglu", ops.swiglu, noise(rows, 1001), noise(rows, 1001))
+    angles = noise(rows, shapes.head_dim // 2, dtype=torch.float32) * 1000
+    heads = noise(rows, shapes.heads, shapes.head_dim)
+    yield by_rows("rotary", lambda x, angle: ops.rotate(x, angle.cos(), angle.sin()), heads, angles)
+    log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
+    yield by_rows("log-softmax", log_softmax, noise(rows, shapes.head_rows))
+
+    q, k, v = (noise(SEQUENCE, n, shapes.head_dim) for n in (shapes.heads, shapes.key_heads, shapes.key_heads))
+
+    def attend(part: slice) -> Tensor:
+        layout = AttentionLayout.causal([torch.arange(part.stop)], [part.stop - part.start], device)
+        return ops.attention(q[part].clone(), k, v, layout)
+
+    parts = [slice(i, i + 1) for i in (0, 37, 63, 64, SEQUENCE - 1)] + [slice(50, 131)]
+    yield _Probe("attention", attend, parts, slice(0, SEQUENCE))
+
+
+def _holds(probe: _Probe, expected: Tensor) -> bool:
+    return all(torch.equal(probe.run(part), expected[part]) for part in probe.parts)
+
+
+@torch.no_grad()
+def check_invariance(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> None:
+    """Raises if a row's bits depend on its batch. Where they depend on the CPU thread count, drops to one thread."""
+    for probe in _probes(shapes, dtype, device):
+        threads = torch.get_num_threads()
+        threaded = device.type == "cpu" and threads > 1
+        if threaded:
+            torch.set_num_threads(1)
+        expected = probe.run(probe.whole)
+        if not _holds(probe, expected):
+            raise InvarianceError(
+                f"Kernel '{probe.name}' is not batch-invariant in {dtype} on this {device.type} device with torch "
+                f"{torch.__version__}, so rollouts would depend on scheduling. Try the other model.dtype."
+            )
+        if threaded:
+            torch.set_num_threads(threads)
+            if not (torch.equal(probe.run(probe.whole), expected) and _holds(probe, expected)):
+                logger.warning("Kernel '%s' gives other bits on %d threads here: using one.", probe.name, threads)
+                torch.set_num_threads(1)

@@ -1,0 +1,46 @@
+"""Reduces logits to a few numbers for each token, without ever holding tokens x vocabulary."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmcot_ds.kernels.ops import linear
+
+# (logits [rows, head rows], which rows these are) -> [rows, results]
+LogitReducer = Callable[[Tensor, slice], Tensor]
+
+CHUNK_ROWS = {"cuda": 1024, "cpu": 128}
+
+
+def _chunks(hidden: Tensor) -> list[slice]:
+    rows = CHUNK_ROWS[hidden.device.type]
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+class _ReduceLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, reducer: LogitReducer) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.reducer = reducer
+        return torch.cat([reducer(linear(hidden[rows], weight), rows) for rows in _chunks(hidden)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight = ctx.saved_tensors
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows in _chunks(hidden):
+            logits = linear(hidden[rows], weight).detach().requires_grad_()
+            with torch.enable_grad():
+                (logits_grad,) = torch.autograd.grad(ctx.reducer(logits, rows), logits, grad[rows])
+            hidden_grad[rows] = logits_grad @ weight
+            if weight_grad is not None:
+                weight_grad += logits_grad.T @ hidden[rows]
+        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), None
+
+
+def reduce_logits(hidden: Tensor, weight: Tensor, reducer: LogitReducer) -> Tensor:
+    """`reducer` over `hidden @ weight.T`, a chunk of rows at a time. The backward pass recomputes each chunk."""
+    return _ReduceLogits.apply(hidden, weight.to(hidden.dtype), reducer)

@@ -1,0 +1,1 @@
+"""Losses, as pure functions on tensors, and the components that weigh and normalise them."""

@@ -1,0 +1,1 @@
+"""Ranks and sharding. Only this package knows DeepSpeed or FSDP2."""

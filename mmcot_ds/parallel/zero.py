@@ -1,0 +1,104 @@
+"""DeepSpeed ZeRO, stages 1 to 3. DeepSpeed shards, reduces, measures the norm and steps our AdamW."""
+
+import logging
+import math
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmcot_ds.config.schema import TrainerConfig
+from mmcot_ds.models.policy import Policy
+from mmcot_ds.parallel.backend import Backend, Masters, Shard, adam_state, build_optimizer, clip_factor, set_lr
+from mmcot_ds.parallel.context import ProcessContext
+
+
+def _import_deepspeed(context: ProcessContext) -> Any:
+    os.environ["DS_ACCELERATOR"] = context.device.type
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if context.device.type == "cuda":  # DeepSpeed takes the local rank for the index of the GPU
+        os.environ["LOCAL_RANK"] = str(context.device.index)
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+class ZeroBackend(Backend):
+    def __init__(
+        self, policy: Policy, masters: Masters, config: TrainerConfig, context: ProcessContext, ds_config: dict[str, Any]
+    ) -> None:
+        deepspeed = _import_deepspeed(context)
+        self._config, self._context = config, context
+        self._stage = ds_config["zero_optimization"]["stage"]
+        # Stage 3 can only average over ranks. It does so in float32, and we multiply back there: scaling the loss
+        # instead would change the rounding of a bfloat16 backward pass.
+        self._to_sum = context.world_size if self._stage == 3 else 1
+        self._parameters: dict[str, Any] = dict(policy.named_parameters())
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        for name, parameter in self._parameters.items():
+            parameter.data = masters(name).to(context.device, policy.dtype, copy=True)
+        self._optimizer = build_optimizer(policy, config)
+        self._groups = {p: i for i, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
+        for unit in policy.units if self._stage == 3 else ():
+            deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
+        self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
+        self._optimizer.register_step_pre_hook(self._scale_gradients)
+        # DeepSpeed makes its masters from the rounded weights.
+        for shard in self.shards():
+            shard.master.copy_(masters(shard.name).flatten()[shard.start : shard.start + len(shard.master)])
+
+    def forward(self, *inputs: Any, last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        # Through the engine: stage 1 in bfloat16 clears its gradients from a hook on the engine's output.
+        return self._engine(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> float:
+        set_lr(self._optimizer, lr)
+        self._engine.step()
+        return self._norm() if self._engine.was_step_applied() else math.inf
+
+    def _norm(self) -> float:
+        # The engine's public getter is updated only after the step.
+        return float(self._engine.optimizer._global_grad_norm) * self._to_sum
+
+    def _scale_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """DeepSpeed shows the optimizer each flat partition once in a step, with its reduced gradient."""
+        factor = self._to_sum * clip_factor(self._norm(), self._config.max_grad_norm)
+        if factor != 1:
+            for group in optimizer.param_groups:
+                for partition in group["params"]:
+                    partition.grad.mul_(factor)
+
+    def shards(self) -> list[Shard]:
+        shards = []
+        for name, parameter in self._parameters.items():
+            flat, offset, start, count = self._locate(parameter)
+            state = adam_state(self._optimizer, flat)
+            master, exp_avg, exp_avg_sq = (
+                x.detach()[offset : offset + count] for x in (flat, state["exp_avg"], state["exp_avg_sq"])
+            )
+            shards.append(Shard(name, self._shapes[name], start, master, exp_avg, exp_avg_sq, state["step"]))
+        return shards
+
+    def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
+        """The flat master partition, the shard's offset in it, its start in the parameter, and its length.
+
+        DeepSpeed's public accessors gather whole tensors, or fail on sizes that the world size doesn't divide.
+        """
+        zero = self._engine.optimizer
+        if self._stage == 3:
+            sub_group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
+            start = min(padded * self._context.rank, parameter.ds_numel)
+            return zero.fp32_partitioned_groups_flat[sub_group], offset, start, min(padded, parameter.ds_numel - start)
+        (flat,) = self._optimizer.param_groups[self._groups[parameter]]["params"]
+        if (mapping := parameter._hp_mapping) is None:
+            return flat, 0, 0, 0
+        own = mapping.lp_fragment_address
+        return flat, mapping.hp_fragment_address.start, own.start, own.numel

@@ -1,0 +1,1 @@
+"""Rewards: the built-in ones, loading the user's, and calling them."""

@@ -1,0 +1,49 @@
+"""The built-in rewards, in TRL's signature like any other."""
+
+import re
+from fractions import Fraction
+from typing import Any
+
+# A minus sign counts unless it follows a word or number, as in "10-3". Commas count only between groups of three.
+_NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\d))?"
+    r"(?:/(?P<divisor>0*[1-9]\d*))?",
+    re.ASCII,
+)
+_LONGEST_NUMBER = 1000  # Python refuses to convert strings of several thousand digits
+
+
+def text_of(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def final_answer(answer: Any) -> str:
+    """GSM8K's answers are solutions that end in "#### 42"."""
+    return str(answer).rpartition("####")[2].strip()
+
+
+def last_number(text: str) -> Fraction | None:
+    matches = list(_NUMBER.finditer(text))
+    if not matches or len(matches[-1][0]) > _LONGEST_NUMBER:
+        return None
+    match = matches[-1]
+    value = Fraction(f"{match['digits'].replace(',', '')}e{match['exponent'] or 0}") / int(match["divisor"] or 1)
+    return -value if match["sign"] else value
+
+
+def exact_match(completions: list[Any], answer: list[Any]) -> list[float]:
+    """1 if the completion is the answer, apart from white space around it."""
+    return [float(text_of(c).strip() == final_answer(a)) for c, a in zip(completions, answer, strict=True)]
+
+
+def final_number(completions: list[Any], answer: list[Any]) -> list[float]:
+    """1 if the completion's last number equals the answer's."""
+    pairs = zip(completions, answer, strict=True)
+    return [float(last_number(text_of(c)) == last_number(final_answer(a))) for c, a in pairs]
+
+
+def follows_format(completions: list[Any], pattern: str) -> list[float]:
+    """1 if the completion contains a match for the pattern."""
+    return [float(re.search(pattern, text_of(completion), re.DOTALL) is not None) for completion in completions]

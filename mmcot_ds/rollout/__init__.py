@@ -1,0 +1,1 @@
+"""Sampling on gathered weights. Nothing here takes part in a collective."""

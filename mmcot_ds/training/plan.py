@@ -1,0 +1,59 @@
+"""Global counts and micro-batches for an optimizer step. They follow from the logical batch, never from the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from mmcot_ds.objectives.components import Component, Outcome
+
+MicroBatch = list[Outcome]
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    counts: dict[str, int]  # for each component
+    micro_batches: list[MicroBatch]  # the costliest first, so that those of one round take about equally long
+
+    def dealt_to(self, rank: int, world_size: int) -> list[MicroBatch]:
+        """One for each round. It is empty where the rank has nothing to do but join the collectives."""
+        padding: list[MicroBatch] = [[] for _ in range(-len(self.micro_batches) % world_size)]
+        return (self.micro_batches + padding)[rank::world_size]
+
+
+def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], budget: int) -> StepPlan:
+    counts = {component.name: sum(map(component.count, outcomes)) for component in components}
+    trained = [outcome for outcome in outcomes if any(component.count(outcome) for component in components)]
+    return StepPlan(counts, split(trained, budget))
+
+
+def tokens(outcomes: Sequence[Outcome]) -> int:
+    """The rows that packing these makes: each prompt once."""
+    prefixes = {outcome.group: outcome.prompt_length - 1 for outcome in outcomes}
+    return sum(prefixes.values()) + sum(outcome.response_length for outcome in outcomes)
+
+
+def split(outcomes: Sequence[Outcome], budget: int) -> list[MicroBatch]:
+    """Cuts groups into pieces within the budget, and packs the pieces first-fit, the largest first.
+
+    A trajectory that exceeds the budget by itself gets a micro-batch of its own.
+    """
+    pieces: list[MicroBatch] = []
+    for _, group in groupby(outcomes, key=lambda outcome: outcome.group):
+        room = 0
+        for outcome in group:
+            if outcome.response_length > room:
+                pieces.append([])
+                room = budget - (outcome.prompt_length - 1)
+            pieces[-1].append(outcome)
+            room -= outcome.response_length
+    batches: list[MicroBatch] = []
+    rooms: list[int] = []
+    for piece in sorted(pieces, key=tokens, reverse=True):
+        size = tokens(piece)
+        index = next((i for i, room in enumerate(rooms) if size <= room), len(rooms))
+        if index == len(rooms):
+            batches.append([])
+            rooms.append(budget)
+        batches[index] += piece
+        rooms[index] -= size
+    return sorted(batches, key=tokens, reverse=True)

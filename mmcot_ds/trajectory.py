@@ -1,0 +1,127 @@
+"""What a rollout produces, and what every other part reads."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from typing import Literal
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+StopReason = Literal["eos", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class TextBlock:
+    """A run of sampled text tokens."""
+
+    token_ids: Tensor  # [tokens] int64
+    old_log_probs: Tensor  # [tokens] float32
+
+
+@dataclass(frozen=True, eq=False)
+class ImageBlock:
+    """A generated image. The tokens that hold its place in the sequence are forced, and carry no loss."""
+
+    token_ids: Tensor  # [tokens] int64
+    codes: Tensor  # [positions, factors] int64
+    old_factor_log_probs: Tensor  # [positions, factors] float32
+
+
+Block = TextBlock | ImageBlock
+_BLOCK_KINDS: dict[str, type[Block]] = {"text": TextBlock, "image": ImageBlock}
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One sample for one prompt. Its tensors are on the CPU."""
+
+    prompt_index: int  # the data row
+    group: int  # the prompt's place in the batch
+    sample: int  # this trajectory's place in the group
+    prompt_ids: Tensor  # [prompt_length] int64
+    blocks: tuple[Block, ...]  # the response
+    stop_reason: StopReason
+
+    @property
+    def valid(self) -> bool:
+        """Whether the model ended the response by itself."""
+        return self.stop_reason == "eos"
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt_ids)
+
+    @property
+    def input_ids(self) -> Tensor:
+        """Prompt and response."""
+        return torch.cat([self.prompt_ids, *(block.token_ids for block in self.blocks)])
+
+    @property
+    def text_positions(self) -> Tensor:
+        """Where the sampled text tokens are in `input_ids`."""
+        is_text = [torch.full_like(block.token_ids, isinstance(block, TextBlock)) for block in self.blocks]
+        return torch.cat(is_text).nonzero().flatten() + self.prompt_length
+
+    @property
+    def text_ids(self) -> Tensor:
+        """The sampled text tokens."""
+        return self.input_ids[self.text_positions]
+
+    @property
+    def text_old_log_probs(self) -> Tensor:
+        """One for each sampled text token."""
+        parts = [block.old_log_probs for block in self.blocks if isinstance(block, TextBlock)]
+        return torch.cat(parts) if parts else torch.empty(0)
+
+    @property
+    def sampled_visual_codes(self) -> Tensor:
+        """[positions, factors], over all images."""
+        parts = [block.codes for block in self.blocks if isinstance(block, ImageBlock)]
+        return torch.cat(parts) if parts else torch.empty(0, 0, dtype=torch.int64)
+
+    @property
+    def visual_old_factor_log_probs(self) -> Tensor:
+        """[positions, factors], over all images."""
+        parts = [block.old_factor_log_probs for block in self.blocks if isinstance(block, ImageBlock)]
+        return torch.cat(parts) if parts else torch.empty(0, 0)
+
+
+def draws(trajectory: Trajectory) -> dict[str, Tensor]:
+    """Everything that is promised to be bit-identical."""
+    names = ("input_ids", "text_old_log_probs", "sampled_visual_codes", "visual_old_factor_log_probs")
+    return {name: getattr(trajectory, name) for name in names}
+
+
+def digest(trajectory: Trajectory) -> str:
+    """SHA-256 of the bytes of the trajectory's ids, visual codes and old log-probs."""
+    sha = hashlib.sha256()
+    for name, tensor in draws(trajectory).items():
+        sha.update(f"{name}{list(tensor.shape)}".encode())
+        sha.update(tensor.numpy().tobytes())
+    return sha.hexdigest()
+
+
+def serialize(trajectories: list[Trajectory]) -> bytes:
+    """A safetensors file, laid out as docs/run-directory.md describes. It serves for storage and between ranks."""
+    kinds = {cls: kind for kind, cls in _BLOCK_KINDS.items()}
+    tensors, index = {}, []
+    for i, trajectory in enumerate(trajectories):
+        tensors[f"prompt.{trajectory.group}"] = trajectory.prompt_ids
+        for j, block in enumerate(trajectory.blocks):
+            tensors |= {f"{i}.{j}.{field.name}": getattr(block, field.name) for field in fields(block)}
+        entry = {name: getattr(trajectory, name) for name in ("prompt_index", "group", "sample", "stop_reason")}
+        index.append(entry | {"blocks": [kinds[type(block)] for block in trajectory.blocks]})
+    tensors["index"] = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
+    return safetensors.torch.save({name: tensor.clone() for name, tensor in tensors.items()})
+
+
+def deserialize(data: bytes) -> list[Trajectory]:
+    tensors = safetensors.torch.load(data)
+    trajectories = []
+    for i, entry in enumerate(json.loads(tensors["index"].numpy().tobytes())):
+        classes = [_BLOCK_KINDS[kind] for kind in entry.pop("blocks")]
+        blocks = tuple(cls(*(tensors[f"{i}.{j}.{f.name}"] for f in fields(cls))) for j, cls in enumerate(classes))
+        trajectories.append(Trajectory(prompt_ids=tensors[f"prompt.{entry['group']}"], blocks=blocks, **entry))
+    return trajectories
