@@ -16,7 +16,6 @@ from mmcot_ds.parallel.failures import run_or_exit
 if TYPE_CHECKING:
     from mmcot_ds.config.schema import Config
 
-BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     verify = command("verify", "Check that rollouts and gradients don't depend on scheduling or sharding.")
     _add_job_arguments(verify, "default: runs/verify")
-    verify.add_argument("--backends", type=_backends, metavar="B,B", help=f"from {','.join(BACKENDS)}; default: all")
+    verify.add_argument("--backends", type=_names, metavar="B,B", help="from zero1,zero2,zero3,fsdp2; default: all")
     verify.add_argument("--world-sizes", type=_sizes, metavar="N,N", help="default: 1,2,3, as far as there are GPUs")
     verify.add_argument("--modes", type=_names, metavar="M,M", help="from static-uncached,static-cached,dynamic-cached")
     verify.set_defaults(action=_verify)
@@ -79,13 +78,6 @@ def _names(text: str) -> list[str]:
 
 def _sizes(text: str) -> list[int]:
     return [_positive(name) for name in _names(text)]
-
-
-def _backends(text: str) -> list[str]:
-    for name in _names(text):
-        if name not in BACKENDS:
-            raise argparse.ArgumentTypeError(f"unknown backend '{name}'. {suggest(name, BACKENDS)}")
-    return _names(text)
 
 
 class _CurrentStderr(logging.Handler):

@@ -35,12 +35,17 @@ def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdi
         write_atomically(part.with_suffix(".jsonl"), "".join(map(json_line, readable(groups, verdicts))))
 
 
+def read_folder(folder: Path) -> list[Trajectory]:
+    found = [t for file in folder.glob("rank-*.safetensors") for t in deserialize(file.read_bytes())]
+    return sorted(found, key=lambda trajectory: (trajectory.group, trajectory.sample))
+
+
 def load_rollouts(run_dir: str | os.PathLike[str], update: int) -> list[Trajectory]:
     """An update's trajectories in logical order: by the prompt's place in the batch, then by sample."""
     run = RunDirectory(Path(run_dir).expanduser())
     identity = run.record()["identity"]
     expected = identity["rollout.prompts"] * identity["rollout.samples"]
-    found = [t for file in run.rollouts(update).glob("rank-*.safetensors") for t in deserialize(file.read_bytes())]
+    found = read_folder(run.rollouts(update))
     if len(found) != expected:
         raise InputError(f"'{run.path}' holds {len(found)} of the {expected} rollouts of update {update}.")
-    return sorted(found, key=lambda trajectory: (trajectory.group, trajectory.sample))
+    return found

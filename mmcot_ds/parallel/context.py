@@ -102,6 +102,7 @@ def check_sharing(gpus: Sequence[str], allowed: bool) -> bool:
 
 def _join(config: ParallelConfig) -> ProcessContext:
     device, timeout = choose_device(config), timedelta(seconds=config.timeout_seconds)
+    os.environ["DS_ACCELERATOR"] = device.type  # DeepSpeed decides on import, and other libraries may import it
     if dist.is_initialized():
         store, rank, world_size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -9,4 +9,5 @@ for _name in ("torch.distributed.fsdp", "torch._dynamo", "transformers.modeling_
     import_module(_name)
 
 if not import_module("torch").cuda.is_available():  # with a GPU, DeepSpeed queries it on import
+    os.environ["DS_ACCELERATOR"] = "cpu"
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")

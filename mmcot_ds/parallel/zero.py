@@ -15,7 +15,6 @@ from mmcot_ds.parallel.context import ProcessContext
 
 
 def _import_deepspeed(context: ProcessContext) -> Any:
-    os.environ["DS_ACCELERATOR"] = context.device.type
     os.environ.setdefault("LOCAL_RANK", "0")
     if context.device.type == "cuda":  # DeepSpeed takes the local rank for the index of the GPU
         os.environ["LOCAL_RANK"] = str(context.device.index)

@@ -1,0 +1,32 @@
+"""Writes the multiplication task, a in 13..99 times b in 3..9, as train.jsonl and 200 held-out rows in eval.jsonl."""
+
+import argparse
+import json
+import random
+from pathlib import Path
+
+HELD_OUT = 200
+PREAMBLE = [
+    {"role": "system", "content": "Answer briefly."},
+    {"role": "user", "content": "What is 12 * 2?"},
+    {"role": "assistant", "content": "12 * 2 = 24"},
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("runs/multiplication-data"))
+    folder = parser.parse_args().folder
+    rows = [
+        {"prompt": [*PREAMBLE, {"role": "user", "content": f"What is {a} * {b}?"}], "answer": a * b}
+        for a in range(13, 100)
+        for b in range(3, 10)
+    ]
+    random.Random(0).shuffle(rows)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+run:
+  updates: 20
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: bfloat16
+teacher:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+data:
+  train: runs/multiplication-data/train.jsonl
+  eval: runs/multiplication-data/eval.jsonl
+loss:
+  opd/all/text: 1.0
+reward:
+  functions: [final_number]  # only measured: OPD doesn't train on it
+rollout:
+  max_text_tokens: 24
+trainer:
+  lr: 2.0e-5
+eval:
+  every: 10
+  samples: 4

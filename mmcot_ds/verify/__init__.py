@@ -1,0 +1,1 @@
+"""The determinism verifier: one update under many modes, each compared with one plain process."""
