@@ -1,5 +1,5 @@
 run:
-  updates: 30
+  updates: 100
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: bfloat16
@@ -9,9 +9,14 @@ data:
 reward:
   functions: [final_number]
 rollout:
-  max_text_tokens: 24
+  prompts: 16
+  samples: 8
+  max_text_tokens: 16
+  slots: 128
 trainer:
-  lr: 1.0e-5
+  lr: 2.0e-5
+  schedule: linear
+  warmup_steps: 3
 eval:
-  every: 15
+  every: 25
   samples: 4

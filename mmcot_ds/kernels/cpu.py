@@ -57,4 +57,5 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def log_softmax(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
-    return torch.log_softmax(logits[:, :vocabulary].float() / temperature, dim=-1)
+    logits = logits[:, :vocabulary].float()
+    return torch.log_softmax(logits if temperature == 1 else logits / temperature, dim=-1)

@@ -31,7 +31,7 @@ def _rms_norm_backward(
     grad: tl.tensor,
     dx: tl.tensor,
     dweight_parts: tl.tensor,
-    rows: int,
+    rows: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -41,7 +41,8 @@ def _rms_norm_backward(
     w = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
     dweight = tl.zeros((BLOCK,), tl.float32)
     for i in range(ROWS):
-        at, inside = (part * ROWS + i) * WIDTH + columns, (columns < WIDTH) & (part * ROWS + i < rows)
+        at = (part * ROWS + i) * WIDTH + columns
+        inside = (columns < WIDTH) & (at < rows.to(tl.int64) * WIDTH)
         row, d = tl.load(x + at, inside, 0.0).to(tl.float32), tl.load(grad + at, inside, 0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
         unit = tl.where(inside, row * scale, 0.0)

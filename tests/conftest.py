@@ -1,0 +1,35 @@
+import os
+
+import pytest
+import torch
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
+os.environ.pop("WANDB_API_KEY", None)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("helpers", "reference")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """Tiny models of each family, a teacher, data and rewards."""
+    from helpers import write_assets
+
+    return write_assets(tmp_path_factory.mktemp("assets"))
+
+
+@pytest.fixture
+def configure(assets, tmp_path):
+    """Makes the config of a small run in tmp_path/run."""
+    from helpers import small_config
+
+    return lambda *args, **kwargs: small_config(assets, tmp_path / "run", *args, **kwargs)

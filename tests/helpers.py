@@ -1,0 +1,204 @@
+"""Tiny models with awkward sizes, and ways to run ranks."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from mmcot_ds import load_config, train
+from mmcot_ds.artifacts import checkpoints
+from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.parallel.launcher import launch
+
+ROOT = Path(__file__).parents[1]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
+TOKENS = ["<|endoftext|>", "<|end|>", "<|turn|>", *"0123456789abcdefgh+=?", "Ġ", "Ċ", "ab"]
+STOP_TOKENS = [0, 1]
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m['content'] }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>\n{% endif %}"
+)
+REWARDS = """
+import zlib
+
+def varied(completion_ids, **columns):
+    return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+
+def patchy(completion_ids):
+    return [None if i % 3 == 1 else score for i, score in enumerate(varied(completion_ids))]
+
+def silent(completions):
+    return [None] * len(completions)
+
+def constant(completions):
+    return [0.1] * len(completions)
+"""
+
+
+def write_tokenizer(folder, tokens=TOKENS):
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[("a", "b")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", extra_special_tokens=[TOKENS[0], TOKENS[2]],
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder)  # fmt: skip
+
+
+def write_model(folder, family, seed=0, dtype=torch.float32, tokens=TOKENS, **settings):
+    """Pad equals EOS, there are two EOS ids, and no size divides by 2 and 3 throughout."""
+    defaults = {
+        "vocab_size": len(tokens), "hidden_size": 40, "intermediate_size": 53, "num_hidden_layers": 2,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096,
+        "bos_token_id": None, "eos_token_id": STOP_TOKENS, "pad_token_id": 1,
+    }  # fmt: skip
+    config = transformers.AutoConfig.for_model(family, **defaults | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1.0 if "norm" in name else 0.0, 0.12, generator=generator)
+    model.to(dtype).save_pretrained(folder)
+    write_tokenizer(folder, tokens)
+    return folder
+
+
+def write_assets(folder):
+    write_model(folder / "llama", "llama", tie_word_embeddings=True)
+    write_model(folder / "qwen2", "qwen2", vocab_size=len(TOKENS) + 8)  # head rows that no token has
+    write_model(folder / "qwen3", "qwen3", head_dim=16, tie_word_embeddings=True)
+    write_model(folder / "teacher", "qwen2", seed=1, hidden_size=48, vocab_size=len(TOKENS) + 5)
+    # Lengths on both sides of the kernels' tile of 64 keys.
+    rows = [{"question": f"{i}+{'abc ' * length}{i}=?", "answer": str(2 * i)} for i, length in enumerate([0, 13, 2, 17, 5, 1, 30])]
+    write_jsonl(folder / "train.jsonl", rows)
+    (folder / "rewards.py").write_text(REWARDS)
+    return folder
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def small_settings(assets, output, backend="fsdp2", family="llama", objective="grpo", reward="varied", **changes):
+    """`changes` are dotted keys, with "__" for the dots."""
+    settings = {
+        "run.output_dir": str(output),
+        "run.updates": 2,
+        "model.path": str(assets / family),
+        "model.dtype": "float32",
+        "data.train": str(assets / "train.jsonl"),
+        "reward.functions": [f"{assets / 'rewards.py'}:{reward}"],
+        "rollout.prompts": 4,
+        "rollout.samples": 4,
+        "rollout.max_text_tokens": 14,
+        "trainer.lr": 1e-2,
+        "trainer.microbatch_tokens": 90,
+        "tracking.wandb": "disabled",
+        "parallel.timeout_seconds": 120,
+        "parallel.allow_shared_gpu": True,
+    }
+    if backend != "fsdp2":
+        settings["parallel.ds_config"] = str(ROOT / "ds_configs" / f"{backend}.json")
+    if objective != "grpo":
+        settings["teacher.path"] = str(assets / "teacher")
+        settings["loss"] = {"opd/all/text": 0.5} | ({"grpo/all/text": 2.0} if objective == "both" else {})
+    return settings | {key.replace("__", "."): value for key, value in changes.items()}
+
+
+def small_config(*args, **kwargs):
+    return load_config("grpo", small_settings(*args, **kwargs))
+
+
+def as_arguments(settings):
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def run_ranks(action, world_size, folder, expect=0):
+    """Runs `action` in real processes, and returns what they printed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "ranks.log"
+    log.unlink(missing_ok=True)
+    status = launch(action, world_size, log=log, timeout=240)
+    assert status == expect, log.read_text()
+    return log.read_text()
+
+
+def run_training(config, world_size=1, expect=0, action=train):
+    output = Path(config.run.output_dir)
+    return run_ranks(partial(action, config), world_size, output.parent, expect)
+
+
+def run_command(*words, expect=0, **options):
+    """Runs `python words...`, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=240, **options
+    )
+    assert done.returncode == expect, done.stdout
+    return done.stdout
+
+
+def metrics_of(run):
+    return read_jsonl(Path(run) / "metrics.jsonl")
+
+
+def saved(run, kind="master", update=None):
+    """A checkpoint's whole tensors, by parameter name."""
+    directory = RunDirectory(Path(run))
+    checkpoint = checkpoints.Checkpoint(directory.checkpoint(update)) if update else checkpoints.latest(directory)
+    shapes = {name: torch.Size(entry["shape"]) for name, entry in checkpoint.parameters.items()}
+    return {name: checkpoint.read(kind, name, 0, shape.numel()).view(shape) for name, shape in shapes.items()}
+
+
+def same_bytes(left, right):
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(same_bytes(left[name], right[name]) for name in left)
+    as_bytes = [x.detach().cpu().contiguous().flatten().view(torch.uint8) for x in (left, right)]
+    return left.shape == right.shape and left.dtype == right.dtype and torch.equal(*as_bytes)
+
+
+def relative_error(actual, expected):
+    """In norm, over one tensor or over a dict of them."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+    pairs = [(actual[name], expected[name]) for name in expected] if isinstance(expected, dict) else [(actual, expected)]
+    distance = sum((a.detach().to(e.device).double() - e.detach().double()).square().sum().item() for a, e in pairs)
+    return (distance / sum(e.detach().double().square().sum().item() for _, e in pairs)) ** 0.5
+
+
+def plain_policy(path, dtype="float32", **model):
+    """A policy on no backend, with its source."""
+    from mmcot_ds.config.schema import ModelConfig
+    from mmcot_ds.models.loading import load_student
+    from mmcot_ds.models.source import open_model
+
+    source = open_model(str(path), "model.path")
+    policy = load_student(source, ModelConfig(path=str(path), dtype=dtype, **model), 0, DEVICE).policy
+    for parameter in policy.parameters():
+        parameter.data = parameter.data.to(DEVICE, policy.dtype, copy=True)
+    return policy, source
+
+
+def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **rollout):
+    from mmcot_ds.config.schema import RolloutConfig
+    from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+    from mmcot_ds.rollout.scheduling import StaticSchedule
+
+    engine = RolloutEngine(policy, RolloutConfig(**{"max_text_tokens": 14} | rollout), frozenset(stop_tokens), DEVICE)
+    batch = RolloutBatch(list(range(len(prompts))), prompts, samples, ("train", seed, 1))
+    return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: (t.group, t.sample))
+
+
+def random_prompts(*lengths, vocabulary=len(TOKENS)):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randint(vocabulary, (length,), generator=generator) for length in lengths]
