@@ -121,7 +121,7 @@ def small_config(*args, **kwargs):
 
 
 def as_arguments(settings):
-    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+    return [f"{key}={value if isinstance(value, str | Path) else json.dumps(value)}" for key, value in settings.items()]
 
 
 def run_ranks(action, world_size, folder, expect=0):

@@ -137,11 +137,11 @@ def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
     assert same_bytes(ops.rms_norm(x, shifted_scale, 1e-6), ops.rms_norm(x, scale, 1e-6))
 
 
-SHAPES = self_test.KernelShapes(frozenset({(53, 40), (1536, 576)}), frozenset({40, 576}), 9, 3, 64, 1003, 1001)
+SHAPES = self_test.KernelShapes(frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 9, 3, 64, 1003, 1001)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("kernel", "named"), [("matmul", "linear 40 -> 53"), ("rms_norm", "norm 40"), ("attention", "attention")])
+@pytest.mark.parametrize(("kernel", "named"), [("matmul", "linear 53 -> 3"), ("rms_norm", "norm 40"), ("attention", "attention")])
 def test_the_self_test_passes_here_and_names_a_kernel_that_depends_on_its_batch(monkeypatch, dtype, kernel, named):
     self_test.check_invariance(SHAPES, dtype, DEVICE)
     kernels = ops._kernels(torch.zeros(1, device=DEVICE))

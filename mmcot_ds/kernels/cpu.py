@@ -15,13 +15,18 @@ TILE_ROWS = 32
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """BLAS chooses its order of summation by shape, so it is only ever shown one number of rows."""
-    weight = aligned(weight)
+    """BLAS chooses its order of summation by shape, so it is only ever shown one number of rows.
+
+    Columns are padded to whole vectors, because MKL's code for a ragged edge depends on the row and the thread count.
+    """
+    columns = len(weight)
+    weight = F.pad(weight, (0, 0, 0, -columns % 16)) if columns % 16 else aligned(weight)
     tiles = F.pad(x, (0, 0, 0, -len(x) % TILE_ROWS)).split(TILE_ROWS)
     out = x.new_empty(len(tiles) * TILE_ROWS, len(weight))
     for tile, result in zip(tiles, out.split(TILE_ROWS), strict=True):
         torch.mm(tile, weight.T, out=result)
-    return out[: len(x)] if bias is None else out[: len(x)] + bias
+    out = out[: len(x), :columns]
+    return out.contiguous() if bias is None else out + bias
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

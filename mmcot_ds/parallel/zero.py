@@ -26,6 +26,11 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     return deepspeed
 
 
+def _input_requires_grad(unit: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Stage 3 reduces a leaf's gradients when its input's arrives. After frozen embeddings, none would."""
+    inputs[0].requires_grad_()
+
+
 class ZeroBackend(Backend):
     def __init__(
         self, policy: Policy, masters: Masters, config: TrainerConfig, context: ProcessContext, ds_config: dict[str, Any]
@@ -44,6 +49,7 @@ class ZeroBackend(Backend):
         self._groups = {p: i for i, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
         for unit in policy.units if self._stage == 3 else ():
             deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
+            unit.register_forward_pre_hook(_input_requires_grad)
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
         self._optimizer.register_step_pre_hook(self._scale_gradients)
         # DeepSpeed makes its masters from the rounded weights.
@@ -97,7 +103,9 @@ class ZeroBackend(Backend):
             start = min(padded * self._context.rank, parameter.ds_numel)
             return zero.fp32_partitioned_groups_flat[sub_group], offset, start, min(padded, parameter.ds_numel - start)
         (flat,) = self._optimizer.param_groups[self._groups[parameter]]["params"]
-        if (mapping := parameter._hp_mapping) is None:
-            return flat, 0, 0, 0
-        own = mapping.lp_fragment_address
-        return flat, mapping.hp_fragment_address.start, own.start, own.numel
+        # A group's parameters are views of one buffer, cut evenly between the ranks. DeepSpeed's own map of it
+        # (`_hp_mapping`) is wrong under `round_robin_gradients`.
+        assert parameter.untyped_storage().nbytes() == len(flat) * self._context.world_size * parameter.element_size()
+        first = parameter.storage_offset() - len(flat) * self._context.rank
+        low, high = max(first, 0), min(first + parameter.numel(), len(flat))
+        return (flat, low, low - first, high - low) if low < high else (flat, 0, 0, 0)
