@@ -1,7 +1,6 @@
 """The command line. Heavy imports wait until the arguments and the config have been read."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -11,15 +10,17 @@ from typing import TYPE_CHECKING
 
 from mmcot_ds import __version__
 from mmcot_ds.errors import InputError, suggest
+from mmcot_ds.log import show_log
 from mmcot_ds.parallel.failures import run_or_exit
 
 if TYPE_CHECKING:
     from mmcot_ds.config.schema import Config
 
 
-
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("mmcot-ds", description="GRPO and on-policy distillation with bit-identical rollouts.")
+    parser = argparse.ArgumentParser(
+        "mmcot-ds", description="GRPO and on-policy distillation with bit-identical rollouts."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             flags = commands.choices[args.command]._option_string_actions
             parser.error(f"unknown argument '{word}'. {suggest(word.partition('=')[0], flags)}")
         args.overrides.append(word)
-    _show_log()
+    show_log()
     run_or_exit(partial(args.action, args))
 
 
@@ -80,20 +81,6 @@ def _sizes(text: str) -> list[int]:
     return [_positive(name) for name in _names(text)]
 
 
-class _CurrentStderr(logging.Handler):
-    """The progress bar replaces sys.stderr while it runs, so that lines appear above it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def _show_log() -> None:
-    logger = logging.getLogger("mmcot_ds")
-    logger.handlers, logger.propagate = [_CurrentStderr()], False
-    logger.setLevel(logging.INFO)
-
-
 def _config(args: argparse.Namespace) -> "Config":
     from mmcot_ds.config.loader import load_config
 
@@ -103,21 +90,16 @@ def _config(args: argparse.Namespace) -> "Config":
 
 def _train(args: argparse.Namespace) -> None:
     config = _config(args)
+    from mmcot_ds.training.run import train
+
     if args.nproc == 1:
-        _train_rank(config)
+        train(config)
         return
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("--nproc starts its own ranks. Leave it out under deepspeed or torchrun.")
     from mmcot_ds.parallel.launcher import launch
 
-    sys.exit(launch(partial(_train_rank, config), args.nproc))
-
-
-def _train_rank(config: "Config") -> None:
-    from mmcot_ds.training.run import train
-
-    _show_log()
-    train(config)
+    sys.exit(launch(partial(train, config), args.nproc))
 
 
 def _verify(args: argparse.Namespace) -> None:

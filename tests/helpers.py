@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
 TOKENS = ["<|endoftext|>", "<|end|>", "<|turn|>", *"0123456789abcdefgh+=?", "Ġ", "Ċ", "ab"]
+VOCABULARY = len(TOKENS)
 STOP_TOKENS = [0, 1]
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m['content'] }}<|end|>{% endfor %}"
@@ -75,7 +76,10 @@ def write_assets(folder):
     write_model(folder / "qwen3", "qwen3", head_dim=16, tie_word_embeddings=True)
     write_model(folder / "teacher", "qwen2", seed=1, hidden_size=48, vocab_size=len(TOKENS) + 5)
     # Lengths on both sides of the kernels' tile of 64 keys.
-    rows = [{"question": f"{i}+{'abc ' * length}{i}=?", "answer": str(2 * i)} for i, length in enumerate([0, 13, 2, 17, 5, 1, 30])]
+    rows = [
+        {"question": f"{i}+{'abc ' * length}{i}=?", "answer": str(2 * i)}
+        for i, length in enumerate([0, 13, 2, 17, 5, 1, 30])
+    ]
     write_jsonl(folder / "train.jsonl", rows)
     (folder / "rewards.py").write_text(REWARDS)
     return folder
@@ -142,7 +146,12 @@ def run_training(config, world_size=1, expect=0, action=train):
 def run_command(*words, expect=0, **options):
     """Runs `python words...`, and returns what it printed."""
     done = subprocess.run(
-        [sys.executable, *map(str, words)], text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=240, **options
+        [sys.executable, *map(str, words)],
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        timeout=240,
+        **options,
     )
     assert done.returncode == expect, done.stdout
     return done.stdout
@@ -171,7 +180,9 @@ def relative_error(actual, expected):
     """In norm, over one tensor or over a dict of them."""
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
-    pairs = [(actual[name], expected[name]) for name in expected] if isinstance(expected, dict) else [(actual, expected)]
+    pairs = (
+        [(actual[name], expected[name]) for name in expected] if isinstance(expected, dict) else [(actual, expected)]
+    )
     distance = sum((a.detach().to(e.device).double() - e.detach().double()).square().sum().item() for a, e in pairs)
     return (distance / sum(e.detach().double().square().sum().item() for _, e in pairs)) ** 0.5
 
@@ -199,6 +210,6 @@ def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **roll
     return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: (t.group, t.sample))
 
 
-def random_prompts(*lengths, vocabulary=len(TOKENS)):
+def random_prompts(*lengths, vocabulary=VOCABULARY):
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(vocabulary, (length,), generator=generator) for length in lengths]

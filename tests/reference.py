@@ -1,7 +1,7 @@
 """The objectives written plainly on unmodified transformers, one sequence at a time. None of our code computes here."""
 
 import torch
-from helpers import TOKENS
+from helpers import VOCABULARY
 from transformers import AutoModelForCausalLM
 
 
@@ -9,15 +9,17 @@ def stock_model(path, dtype=torch.float64):
     return AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
 
 
-def distributions(model, trajectory, temperature=1.0, vocabulary=len(TOKENS)):
+def distributions(model, trajectory, temperature=1.0):
     """[response tokens, vocabulary] log-probs."""
-    logits = model(trajectory.input_ids[None].to(model.device)).logits[0, trajectory.prompt_length - 1 : -1, :vocabulary]
+    logits = model(trajectory.input_ids[None].to(model.device)).logits[
+        0, trajectory.prompt_length - 1 : -1, :VOCABULARY
+    ]
     return (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
 
 
-def log_probs(model, trajectory, temperature=1.0, vocabulary=len(TOKENS)):
+def log_probs(model, trajectory, temperature=1.0):
     sampled = trajectory.input_ids[trajectory.prompt_length :, None].to(model.device)
-    return distributions(model, trajectory, temperature, vocabulary).gather(1, sampled)[:, 0]
+    return distributions(model, trajectory, temperature).gather(1, sampled)[:, 0]
 
 
 def grpo_loss(model, trajectories, rewards, temperature=1.0):
@@ -25,7 +27,9 @@ def grpo_loss(model, trajectories, rewards, temperature=1.0):
     for trajectory, reward in zip(trajectories, rewards, strict=True):
         if reward is not None:
             pairs = zip(trajectories, rewards, strict=True)
-            peers = torch.tensor([r for t, r in pairs if t.group == trajectory.group and r is not None], dtype=torch.float64)
+            peers = torch.tensor(
+                [r for t, r in pairs if t.group == trajectory.group and r is not None], dtype=torch.float64
+            )
             advantage = (reward - peers.mean()) / (peers.std() + 1e-4)
             current = log_probs(model, trajectory, temperature)
             total = total - (advantage * (current - current.detach()).exp()).sum()

@@ -8,8 +8,16 @@ from functools import partial
 import pytest
 import torch
 from helpers import (
-    BACKENDS, as_arguments, metrics_of, run_ranks, run_training, same_bytes, saved, small_settings, write_jsonl,
-)  # fmt: skip
+    BACKENDS,
+    as_arguments,
+    metrics_of,
+    run_ranks,
+    run_training,
+    same_bytes,
+    saved,
+    small_settings,
+    write_jsonl,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmcot_ds import load_rollouts
@@ -41,7 +49,9 @@ def verify(assets, output, *flags, **settings):
         ("zero1", "3", "float32", 3, "qwen2", "grpo"),
     ],
 )
-def test_every_mode_gives_the_bits_of_a_plain_process(assets, tmp_path, backends, world_sizes, dtype, lora, family, objective):
+def test_every_mode_gives_the_bits_of_a_plain_process(
+    assets, tmp_path, backends, world_sizes, dtype, lora, family, objective
+):
     status, report = verify(
         assets, tmp_path, "--backends", backends, "--world-sizes", world_sizes,
         family=family, objective=objective, model__dtype=dtype, model__lora__rank=lora, rollout__top_p=0.95,
@@ -83,7 +93,14 @@ def mean_on_each_rank(*arguments):
 
     def accumulate(plan, groups, components, scorer, backend, context):
         own = sum(o.text_tokens for batch in plan.dealt_to(context.rank, context.world_size) for o in batch)
-        return real(replace(plan, counts={"grpo/all/text": own * context.world_size}), groups, components, scorer, backend, context)
+        return real(
+            replace(plan, counts={"grpo/all/text": own * context.world_size}),
+            groups,
+            components,
+            scorer,
+            backend,
+            context,
+        )
 
     trainer.accumulate = accumulate
     workers.run_case(*arguments)
@@ -118,7 +135,9 @@ def test_the_verifier_fails_on_a_planted_fault(assets, tmp_path, monkeypatch, ca
     monkeypatch.setattr(driver, "run_case", fault)
     status, report = verify(assets, tmp_path, "--backends", "fsdp2", "--world-sizes", "2", "--modes", "static-cached")
     assert (status, report["passed"]) == (1, False)
-    (line, *_) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED fsdp2-x2-static-cached")]
+    (line, *_) = [
+        line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED fsdp2-x2-static-cached")
+    ]
     assert message in line
     if fault is one_bit_flipped:
         found, wanted = (int(word.strip("(),"), 16) for word in line.split() if word.startswith("(0x"))
@@ -130,7 +149,10 @@ def test_the_verifier_reuses_finished_cases_only_for_the_same_inputs(assets, tmp
     result = output / "cases" / "fsdp2-x1-static-cached" / "result.json"
 
     def run(modes):
-        assert verify(assets, output, "--backends", "fsdp2", "--world-sizes", "1", "--modes", modes, data__train=data)[0] == 0
+        assert (
+            verify(assets, output, "--backends", "fsdp2", "--world-sizes", "1", "--modes", modes, data__train=data)[0]
+            == 0
+        )
         return result.stat().st_mtime_ns
 
     first = run("static-cached")
@@ -141,7 +163,14 @@ def test_the_verifier_reuses_finished_cases_only_for_the_same_inputs(assets, tmp
 
 def test_the_verifier_refuses_to_pass_on_a_gradient_of_zero(assets, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["verify", *as_arguments(small_settings(assets, tmp_path, rollout__samples=1)), "--output-dir", str(tmp_path)])
+        main(
+            [
+                "verify",
+                *as_arguments(small_settings(assets, tmp_path, rollout__samples=1)),
+                "--output-dir",
+                str(tmp_path),
+            ]
+        )
     assert "nothing to compare" in capsys.readouterr().err
     assert not (tmp_path / "report.json").exists()
 
@@ -150,7 +179,12 @@ def test_the_verifier_refuses_to_pass_on_a_gradient_of_zero(assets, tmp_path, ca
 def test_three_updates_end_alike_with_the_cache_on_off_or_released(configure, tmp_path, backend, lora):
     variants = {"on": {}, "off": {"rollout__cache_autocast": False}, "released": {"rollout__release_memory": True}}
     for name, changes in variants.items():
-        common = {"model__dtype": "bfloat16", "model__lora__rank": lora, "run__updates": 3, "run__output_dir": tmp_path / name}
+        common = {
+            "model__dtype": "bfloat16",
+            "model__lora__rank": lora,
+            "run__updates": 3,
+            "run__output_dir": tmp_path / name,
+        }
         run_training(configure(backend, **common, **changes), 2)
         assert [(row["logprob_gap"], row["grad_norm"] > 0) for row in metrics_of(tmp_path / name)] == [(0, True)] * 3
         assert same_bytes(saved(tmp_path / name), saved(tmp_path / "on"))
@@ -195,7 +229,9 @@ def count_casts(config, file):
             if weights_changed:
                 sampler.invalidate()
             steps.clear()
-            with WeightCasts(lambda: {x.untyped_storage().data_ptr() for x in [*masters, *sampler.policy.parameters()]}) as casts:
+            with WeightCasts(
+                lambda: {x.untyped_storage().data_ptr() for x in [*masters, *sampler.policy.parameters()]}
+            ) as casts:
                 sampler.gather()
                 sampler.sample(trainer.training_batch(job, 1))
             counts.append({"casts": casts.count, "forwards": len(steps), "parameters": len(masters)})
@@ -205,7 +241,9 @@ def count_casts(config, file):
 def test_cached_autocast_casts_once_for_each_weight_version_and_uncached_at_each_use(configure, tmp_path):
     counts = {}
     for cached in (True, False):
-        config = configure("zero3", "qwen2", model__dtype="bfloat16", rollout__cache_autocast=cached, rollout__cuda_graphs=False)
+        config = configure(
+            "zero3", "qwen2", model__dtype="bfloat16", rollout__cache_autocast=cached, rollout__cuda_graphs=False
+        )
         run_ranks(partial(count_casts, config, tmp_path / "counts.json"), 1, tmp_path)
         counts[cached] = json.loads((tmp_path / "counts.json").read_text())
     assert [row["casts"] for row in counts[True]] == [27, 0, 27]

@@ -1,6 +1,7 @@
 """The Qwen2 1.5B shape with random weights. Needs a GPU with 80 GB; `pytest -s` shows the figures."""
 
 import random
+import shutil
 import statistics
 
 import pytest
@@ -8,9 +9,18 @@ import reference
 import torch
 import transformers
 from helpers import (
-    DEVICE, TOKENS, generate, metrics_of, plain_policy, random_prompts, relative_error, run_training, same_bytes,
-    write_jsonl, write_tokenizer,
-)  # fmt: skip
+    DEVICE,
+    TOKENS,
+    generate,
+    metrics_of,
+    plain_policy,
+    random_prompts,
+    relative_error,
+    run_training,
+    same_bytes,
+    write_jsonl,
+    write_tokenizer,
+)
 
 from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.verify.driver import verify
@@ -48,6 +58,7 @@ def test_it_trains_exactly_on_policy(configure, large, backend):
     run_training(config)
     metrics = metrics_of(config.run.output_dir)
     assert all(row["logprob_gap"] == 0 < row["grad_norm"] and row["logprob_gap_actions"] > 16000 for row in metrics)
+    shutil.rmtree(config.run.output_dir)  # 17 GiB
     shown = [key for key in metrics[0] if key.startswith(("time/", "peak"))]
     print(backend, {key: round(statistics.median(row[key] for row in metrics[1:]), 3) for key in shown})
 
@@ -93,7 +104,11 @@ def test_logits_and_gradients_match_transformers(large):
     weights = torch.randn(600, generator=torch.Generator().manual_seed(0)).to(DEVICE)
     exact = stock(large, torch.float32, trajectories, weights)
     errors = {}
-    for name, run, dtype in [("float32", ours, "float32"), ("bfloat16", ours, "bfloat16"), ("stock", stock, torch.bfloat16)]:
+    for name, run, dtype in [
+        ("float32", ours, "float32"),
+        ("bfloat16", ours, "bfloat16"),
+        ("stock", stock, torch.bfloat16),
+    ]:
         errors[name] = list(map(relative_error, run(large, dtype, trajectories, weights), exact))
     print("errors of logits and gradients against transformers in float32:", errors)
     assert max(errors["float32"]) < 2e-5

@@ -9,8 +9,16 @@ import pytest
 import reference
 import torch
 from helpers import (
-    BACKENDS, metrics_of, read_jsonl, relative_error, run_ranks, run_training, same_bytes, saved, write_jsonl,
-)  # fmt: skip
+    BACKENDS,
+    metrics_of,
+    read_jsonl,
+    relative_error,
+    run_ranks,
+    run_training,
+    same_bytes,
+    saved,
+    write_jsonl,
+)
 from peft import LoraConfig, get_peft_model
 
 from mmcot_ds import TextBlock, Trajectory, load_rollouts, train
@@ -27,7 +35,9 @@ RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # Ad
 
 
 def rewards_of(run, update):
-    rows = [row for file in (Path(run) / "rollouts" / f"update-{update:06d}").glob("*.jsonl") for row in read_jsonl(file)]
+    rows = [
+        row for file in (Path(run) / "rollouts" / f"update-{update:06d}").glob("*.jsonl") for row in read_jsonl(file)
+    ]
     return [row["reward"] for row in sorted(rows, key=lambda row: (row["group"], row["sample"]))]
 
 
@@ -35,7 +45,9 @@ def plain_loss(model, config, update):
     trajectories, loss = load_rollouts(config.run.output_dir, update), 0
     if config.uses("grpo"):
         rewards = rewards_of(config.run.output_dir, update)
-        loss += config.loss["grpo/all/text"] * reference.grpo_loss(model, trajectories, rewards, config.rollout.temperature)
+        loss += config.loss["grpo/all/text"] * reference.grpo_loss(
+            model, trajectories, rewards, config.rollout.temperature
+        )
     if config.uses("opd"):
         teacher = reference.stock_model(config.teacher.path)
         loss += config.loss["opd/all/text"] * reference.opd_loss(model, teacher, trajectories)
@@ -95,7 +107,9 @@ def test_clipping_decay_and_schedule_match_torch(configure, backend):
     run_training(config, 2)
     model = plain_model_at(config, 0)
     initial = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": d} for n, d in [(2, 0.5), (1, 0)]]
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": d} for n, d in [(2, 0.5), (1, 0)]
+    ]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, eps=1e-5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=3)
     for update in (1, 2, 3):
@@ -105,7 +119,9 @@ def test_clipping_decay_and_schedule_match_torch(configure, backend):
         optimizer.step()
         schedule.step()
     run, parameters = config.run.output_dir, dict(model.named_parameters())
-    assert relative_error(saved(run, "exp_avg"), {n: optimizer.state[p]["exp_avg"] for n, p in parameters.items()}) < 1e-4
+    assert (
+        relative_error(saved(run, "exp_avg"), {n: optimizer.state[p]["exp_avg"] for n, p in parameters.items()}) < 1e-4
+    )
     moved = {name: master - initial[name] for name, master in saved(run).items()}
     assert relative_error(moved, {name: parameter - initial[name] for name, parameter in parameters.items()}) < 1e-4
 
@@ -135,7 +151,9 @@ def step_under_every_split(config):
         trainer = Trainer(job, load_models(job, context.device), context)
         for split in SPLITS:  # the last gives the ranks 3 and 1
             plan = StepPlan({"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split])
-            accumulate(plan, [trajectories] * context.is_main, trainer.components, trainer.scorer, trainer.backend, context)
+            accumulate(
+                plan, [trajectories] * context.is_main, trainer.components, trainer.scorer, trainer.backend, context
+            )
             trainer.backend.step(lr=0.0)
             shards, expected = trainer.backend.shards(), gradients(model)
             wanted = {s.name: expected[s.name].flatten()[s.start : s.start + len(s.master)] for s in shards}
@@ -153,15 +171,27 @@ def test_uneven_lengths_and_uneven_work_give_one_gradient_under_every_split(conf
     ("stage", "dtype", "options"),
     [
         (1, "bfloat16", {"offload_optimizer": {"device": "cpu"}}),
-        (2, "bfloat16", {"offload_optimizer": {"device": "cpu"}, "reduce_scatter": False, "round_robin_gradients": True}),
+        (
+            2,
+            "bfloat16",
+            {"offload_optimizer": {"device": "cpu"}, "reduce_scatter": False, "round_robin_gradients": True},
+        ),
         (2, "float32", {"offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 2000}),
         (2, "bfloat16", {"contiguous_gradients": False, "overlap_comm": True, "allgather_bucket_size": 1000}),
         (2, "bfloat16", {"use_multi_rank_bucket_allreduce": False, "reduce_bucket_size": 2000}),
         (1, "float32", {"overlap_comm": True, "reduce_bucket_size": 2000, "allgather_partitions": False}),
-        (3, "bfloat16", {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}, "sub_group_size": 3000}),
-        (3, "bfloat16", {"reduce_scatter": False, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}),
+        (
+            3,
+            "bfloat16",
+            {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}, "sub_group_size": 3000},
+        ),
+        (
+            3,
+            "bfloat16",
+            {"reduce_scatter": False, "stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0},
+        ),
     ],
-)  # fmt: skip
+)
 def test_tuning_deepspeed_leaves_the_gradient_as_it_is(configure, tmp_path, stage, dtype, options):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage, **options}}))
     common = {"model__dtype": dtype, "trainer__lr": 0, **RAW_GRADIENT}
@@ -191,7 +221,9 @@ def train_with_a_nan_on_rank_1_in_update_2(config):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("backend", [*BACKENDS, "zero3_offload"])
 def test_a_nan_on_one_rank_skips_the_step_on_all_and_says_so(configure, backend, dtype):
-    config = configure(backend, model__dtype=dtype, run__updates=3, checkpoint__every=1, checkpoint__keep=3, **RAW_GRADIENT)
+    config = configure(
+        backend, model__dtype=dtype, run__updates=3, checkpoint__every=1, checkpoint__keep=3, **RAW_GRADIENT
+    )
     log = run_training(config, 2, action=train_with_a_nan_on_rank_1_in_update_2)
     run, metrics = config.run.output_dir, metrics_of(config.run.output_dir)
     assert "Update 2: the gradient is not finite, so all ranks skipped the step" in log

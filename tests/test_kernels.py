@@ -12,7 +12,9 @@ TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 1.2e-2}
 
 
 # Triton's interpreter has no bfloat16 arithmetic.
-@pytest.fixture(params=["cpu-float32", "cpu-bfloat16", "triton-float32"] + ["triton-bfloat16"] * (DEVICE.type == "cuda"))
+@pytest.fixture(
+    params=["cpu-float32", "cpu-bfloat16", "triton-float32"] + ["triton-bfloat16"] * (DEVICE.type == "cuda")
+)
 def noise(request, monkeypatch):
     """Makes random tensors, whose device and dtype select the kernels under test."""
     kind, name = request.param.split("-")
@@ -66,7 +68,9 @@ def test_rotary(noise):
     angles = noise(7, 5).float() * 100
 
     def formula(x):
-        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles).double(), angles.double())[:, None]
+        turned = (
+            torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles).double(), angles.double())[:, None]
+        )
         return torch.cat([turned.real, turned.imag], -1)
 
     check_against(lambda x: ops.rotate(x, angles.cos(), angles.sin()), formula, noise(7, 3, 10))
@@ -74,7 +78,9 @@ def test_rotary(noise):
 
 @pytest.mark.parametrize(("width", "used"), [(35, 27), (9000, 8999)])
 def test_log_softmax(noise, width, used):
-    check_against(lambda z: ops.log_softmax(z, used, 0.7), lambda z: (z[:, :used] / 0.7).log_softmax(-1), noise(4, width))
+    check_against(
+        lambda z: ops.log_softmax(z, used, 0.7), lambda z: (z[:, :used] / 0.7).log_softmax(-1), noise(4, width)
+    )
 
 
 def test_logits_are_reduced_in_chunks(noise, monkeypatch):
@@ -141,7 +147,9 @@ SHAPES = self_test.KernelShapes(frozenset({(53, 40), (3, 53), (1536, 576)}), fro
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("kernel", "named"), [("matmul", "linear 53 -> 3"), ("rms_norm", "norm 40"), ("attention", "attention")])
+@pytest.mark.parametrize(
+    ("kernel", "named"), [("matmul", "linear 53 -> 3"), ("rms_norm", "norm 40"), ("attention", "attention")]
+)
 def test_the_self_test_passes_here_and_names_a_kernel_that_depends_on_its_batch(monkeypatch, dtype, kernel, named):
     self_test.check_invariance(SHAPES, dtype, DEVICE)
     kernels = ops._kernels(torch.zeros(1, device=DEVICE))

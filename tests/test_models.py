@@ -14,9 +14,15 @@ from mmcot_ds.training.scoring import Scorer
 
 ROTARY = {
     "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
-    "llama3": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 64,
+    },
     "linear": {"rope_type": "linear", "factor": 2.0},
-}  # fmt: skip
+}
 
 
 def score_and_differentiate(policy, trajectories):
@@ -44,7 +50,9 @@ def test_log_probs_and_gradients_match_transformers(assets, family):
 @pytest.mark.parametrize("rotary", ROTARY)
 def test_rotary_scaling_and_biases_match_transformers(tmp_path, rotary):
     parameters = ROTARY[rotary] | {"rope_theta": 10000.0}
-    check_against_transformers(write_model(tmp_path, "llama", rope_parameters=parameters, attention_bias=True, mlp_bias=True))
+    check_against_transformers(
+        write_model(tmp_path, "llama", rope_parameters=parameters, attention_bias=True, mlp_bias=True)
+    )
 
 
 @pytest.mark.parametrize("lora", [{"rank": 0}, {"rank": 3}])

@@ -52,7 +52,10 @@ def test_temperature_and_top_p_give_a_ratio_of_exactly_one(assets):
     assert (losses == -1).all()
     stock = reference.stock_model(assets / "qwen2")
     for trajectory in trajectories:
-        everything, chosen = reference.distributions(stock, trajectory, 0.7), reference.log_probs(stock, trajectory, 0.7)
+        everything, chosen = (
+            reference.distributions(stock, trajectory, 0.7),
+            reference.log_probs(stock, trajectory, 0.7),
+        )
         assert (trajectory.text_old_log_probs - chosen).abs().max() < 1e-4
         assert ((everything.exp() * (everything > chosen[:, None])).sum(1) < 0.8).all()
 
@@ -102,7 +105,9 @@ def test_a_split_that_the_tokenizer_would_never_make_reaches_student_and_teacher
     scores = Scorer(len(TOKENS), 1.0, teacher, DEVICE).score(student, deserialize(serialize([sent])))
     stock, stock_teacher = reference.stock_model(assets / "llama"), reference.stock_model(assets / "teacher")
     assert scores.log_probs.tolist() == pytest.approx(reference.log_probs(stock, sent).tolist(), abs=1e-5)
-    assert scores.divergences.mean().item() == pytest.approx(reference.opd_loss(stock, stock_teacher, [sent]).item(), abs=1e-5)
+    assert scores.divergences.mean().item() == pytest.approx(
+        reference.opd_loss(stock, stock_teacher, [sent]).item(), abs=1e-5
+    )
 
 
 def test_the_seed_changes_draws_and_members_of_a_group_differ(assets):
@@ -158,5 +163,9 @@ def test_a_trajectory_with_an_image_survives_storage_and_its_codes_are_hashed():
 
     (loaded,) = deserialize(serialize([build(2)]))
     assert digest(loaded) == digest(build(2)) != digest(build(3))
-    assert (loaded.prompt_index, loaded.input_ids.tolist(), loaded.text_positions.tolist()) == (9, [5, 6, 7, 2, 2, 7], [2, 5])
+    assert (loaded.prompt_index, loaded.input_ids.tolist(), loaded.text_positions.tolist()) == (
+        9,
+        [5, 6, 7, 2, 2, 7],
+        [2, 5],
+    )
     assert loaded.sampled_visual_codes.shape == loaded.visual_old_factor_log_probs.shape == (2, 2)

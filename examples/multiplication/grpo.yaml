@@ -18,5 +18,5 @@ trainer:
   schedule: linear
   warmup_steps: 3
 eval:
-  every: 25
+  every: 50
   samples: 4

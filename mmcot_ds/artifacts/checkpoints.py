@@ -47,7 +47,9 @@ def save(run: RunDirectory, update: int, shards: list[Shard], keep: int, context
             }
             for shard in shards
         }
-        write_atomically(draft / "manifest.json", json.dumps({"format": FORMAT, "update": update, "parameters": parameters}))
+        write_atomically(
+            draft / "manifest.json", json.dumps({"format": FORMAT, "update": update, "parameters": parameters})
+        )
         draft.rename(target)
         flush(target.parent)
         for old in list(run.checkpoints().values())[:-keep]:
@@ -84,7 +86,9 @@ class Checkpoint:
             low, high = max(start, first), min(start + count, first + length)
             if low < high:
                 try:
-                    out[low - start : high - start] = self._open(file).get_slice(f"{kind}/{name}")[low - first : high - first]
+                    out[low - start : high - start] = self._open(file).get_slice(f"{kind}/{name}")[
+                        low - first : high - first
+                    ]
                 except (OSError, SafetensorError) as error:
                     raise self._damaged(error) from None
         return out

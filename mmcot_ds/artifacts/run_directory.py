@@ -91,7 +91,9 @@ class RunDirectory:
         run_id = self.record()["id"] if self._has_results() else uuid.uuid4().hex[:12]
         record = {"format": FORMAT, "id": run_id, "identity": identity}
         write_atomically(self.path / "run.json", json.dumps(record, indent=2))
-        write_atomically(self.path / "config.yaml", yaml.safe_dump(_anchored(config).model_dump(mode="json"), sort_keys=False))
+        write_atomically(
+            self.path / "config.yaml", yaml.safe_dump(_anchored(config).model_dump(mode="json"), sort_keys=False)
+        )
         for name in ("COMPLETE", "ds_config.json"):
             (self.path / name).unlink(missing_ok=True)
         if ds_config is not None:
@@ -102,7 +104,9 @@ class RunDirectory:
         for log in (self.metrics, self.evaluations):
             if log.exists():
                 *lines, _ = log.read_text(encoding="utf-8").split("\n")  # a line without an end was cut by a crash
-                write_atomically(log, "".join(f"{line}\n" for line in lines if done and json.loads(line)["update"] <= done))
+                write_atomically(
+                    log, "".join(f"{line}\n" for line in lines if done and json.loads(line)["update"] <= done)
+                )
 
     def finish(self) -> None:
         (self.path / "COMPLETE").touch()

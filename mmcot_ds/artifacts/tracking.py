@@ -5,6 +5,7 @@ import logging
 import netrc
 import os
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -30,12 +31,15 @@ _TABLE_ROWS = 32
 
 def wandb_mode(config: TrackingConfig) -> str:
     """Decided here, since wandb would stop and ask for a login."""
-    mode = os.environ.get("WANDB_MODE") or "auto" if config.wandb == "auto" else config.wandb
-    if mode == "auto":
-        return "online" if _logged_in() else "offline"
+    mode = os.environ.get("WANDB_MODE") if config.wandb == "auto" else config.wandb
+    if mode != "disabled" and find_spec("wandb") is None:
+        if config.wandb != "auto":
+            raise InputError("tracking.wandb needs the wandb package. Install it, or set tracking.wandb=disabled.")
+        logger.warning("wandb is not installed, so metrics go to metrics.jsonl only.")
+        return "disabled"
     if mode == "online" and not _logged_in():
-        raise InputError("wandb is set to online, but you are not logged in. Run `wandb login`, or set tracking.wandb=offline.")
-    return mode
+        raise InputError("wandb is to be online, but you aren't logged in. Run `wandb login`, or set tracking.wandb.")
+    return mode or ("online" if _logged_in() else "offline")
 
 
 def _logged_in() -> bool:
@@ -79,7 +83,9 @@ class Tracker:
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=update, commit=update == 0)
 
-    def log_samples(self, update: int, rows: Sequence[Row], groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> None:
+    def log_samples(
+        self, update: int, rows: Sequence[Row], groups: Groups, verdicts: Sequence[Sequence[Verdict]]
+    ) -> None:
         if self._wandb is None:
             return
         import wandb
@@ -103,14 +109,9 @@ def _append(path: Path, record: Mapping[str, Any]) -> None:
         os.fsync(file.fileno())
 
 
-def _start_wandb(run: RunDirectory, config: Config, mode: str) -> Any:
-    try:
-        import wandb
-    except ImportError:
-        if config.tracking.wandb != "auto":
-            raise InputError("tracking.wandb needs the wandb package. Install it, or set tracking.wandb=disabled.") from None
-        logger.warning("wandb is not installed, so metrics go to %s only.", run.metrics)
-        return None
+def _start_wandb(run: RunDirectory, config: Config, mode: Any) -> Any:
+    import wandb
+
     return wandb.init(
         project=config.tracking.project,
         name=config.tracking.name or run.path.resolve().name,

@@ -19,7 +19,15 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently keep the last."""
+    """Leaves scalars as text for the schema to convert: YAML reads 010 as eight, and 1e-6 as a word.
+
+    It also refuses a repeated key, where PyYAML would silently keep the last.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -98,7 +106,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
         raise InputError(f"'{text}' is not an override: write key=value, for example trainer.lr=1e-6.")
     annotation = known_keys().get(key)
     is_text = annotation is str or any(str in get_args(option) for option in get_args(annotation))
-    if is_text and get_origin(annotation) is not tuple:  # taken as typed: YAML would misread "a: b", "#" or "007"
+    if is_text and get_origin(annotation) is not tuple:  # taken as typed: YAML would misread "a: b" or "#"
         return key, None if value == "null" else value
     try:
         return key, yaml.load(value, _Loader)

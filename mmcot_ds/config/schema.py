@@ -8,31 +8,24 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from mmcot_ds.errors import suggest
 
 LOSS_COMPONENTS = ("grpo/all/text", "opd/all/text")
-
-
-def _not_a_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}")
-    return value
+LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
 def _listed(value: object) -> object:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_boolean)]
-Number = Annotated[float, BeforeValidator(_not_a_boolean)]
-Count = Annotated[Integer, Field(ge=0)]
-Size = Annotated[Integer, Field(ge=1)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Positive = Annotated[Number, Field(gt=0)]
-Beta = Annotated[Number, Field(ge=0, lt=1)]
+Count = Annotated[int, Field(ge=0)]
+Size = Annotated[int, Field(ge=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class RunConfig(Section):
@@ -44,9 +37,15 @@ class RunConfig(Section):
 class LoraConfig(Section):
     rank: Count = 0
     alpha: Positive | None = None
-    targets: Annotated[Names, Field(min_length=1)] = (
-        "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj",
-    )  # fmt: skip
+    targets: Annotated[Names, Field(min_length=1)] = LORA_TARGETS
+
+    @field_validator("targets")
+    @classmethod
+    def _known_layers(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+        for target in targets:
+            if target not in LORA_TARGETS:
+                raise ValueError(f"unknown layer '{target}'. {suggest(target, LORA_TARGETS)}")
+        return targets
 
 
 class ModelConfig(Section):
@@ -84,7 +83,7 @@ class RolloutConfig(Section):
 
 class RewardConfig(Section):
     functions: Names = ()
-    weights: Annotated[tuple[Number, ...], BeforeValidator(_listed)] | None = None
+    weights: Annotated[tuple[float, ...], BeforeValidator(_listed)] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
 
     @field_validator("format_pattern")

@@ -43,7 +43,9 @@ def tokenize(rows: list[Row], tokenizer: Any, config: DataConfig, room: int) -> 
 
 def _raw(row: Row) -> str:
     if not isinstance(row.prompt, str):
-        raise InputError(f"{row.origin}: messages need a chat template, which the tokenizer lacks or the config turns off.")
+        raise InputError(
+            f"{row.origin}: messages need a chat template, which the tokenizer lacks or the config turns off."
+        )
     return row.prompt
 
 

@@ -32,6 +32,9 @@ def read_rows(source: str, setting: str) -> list[Row]:
             origin = f"{source}, line {number}"
             try:
                 record = json.loads(line, object_pairs_hook=_without_repeats)
+                json.dumps(record, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                raise InputError(f"{origin}: half of an escaped character (a lone surrogate) is not text.") from None
             except ValueError as error:
                 problem = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise InputError(f"{origin}: {problem}. {setting} must be JSONL: one JSON object a line.") from None

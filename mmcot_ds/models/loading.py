@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from mmcot_ds.config.schema import LoraConfig, ModelConfig
-from mmcot_ds.errors import InputError, suggest
+from mmcot_ds.errors import InputError
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.models.source import ModelSource
 from mmcot_ds.randomness import generator_for
@@ -80,18 +80,15 @@ def _stored_dtype(source: ModelSource) -> torch.dtype:
     return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
 
-def check_lora(config: LoraConfig) -> None:
-    for target in config.targets:
-        if target not in LoraConfig().targets:
-            raise InputError(f"model.lora.targets: unknown layer '{target}'. {suggest(target, LoraConfig().targets)}")
-
-
 def attach_lora(network: Any, config: LoraConfig, seed: int) -> Any:
     """Adds float32 adapters to `network` in place, and returns PEFT's wrapper."""
     import peft
 
     settings = peft.LoraConfig(
-        r=config.rank, lora_alpha=config.alpha or config.rank, target_modules=list(config.targets), task_type="CAUSAL_LM"
+        r=config.rank,
+        lora_alpha=config.alpha or config.rank,
+        target_modules=list(config.targets),
+        task_type="CAUSAL_LM",
     )
     wrapper = peft.get_peft_model(network, settings)
     for name, parameter in network.named_parameters():

@@ -32,7 +32,9 @@ class ModelSource:
     @property
     def context(self) -> int:
         rotary = self.config.rope_parameters
-        stretched = rotary["original_max_position_embeddings"] * rotary["factor"] if rotary["rope_type"] == "yarn" else 0
+        stretched = (
+            rotary["original_max_position_embeddings"] * rotary["factor"] if rotary["rope_type"] == "yarn" else 0
+        )
         return max(self.config.max_position_embeddings, int(stretched))
 
 

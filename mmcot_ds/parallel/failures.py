@@ -57,7 +57,7 @@ class FailureWatch:
     """
 
     def __init__(self, store: "Store", rank: int) -> None:
-        self._store, self._rank = store.clone(), rank
+        self._store, self._rank = store.clone(), rank  # type: ignore[attr-defined]
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 

@@ -33,7 +33,12 @@ def _input_requires_grad(unit: torch.nn.Module, inputs: tuple[Any, ...]) -> None
 
 class ZeroBackend(Backend):
     def __init__(
-        self, policy: Policy, masters: Masters, config: TrainerConfig, context: ProcessContext, ds_config: dict[str, Any]
+        self,
+        policy: Policy,
+        masters: Masters,
+        config: TrainerConfig,
+        context: ProcessContext,
+        ds_config: dict[str, Any],
     ) -> None:
         deepspeed = _import_deepspeed(context)
         self._config, self._context = config, context

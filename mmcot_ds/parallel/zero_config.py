@@ -112,7 +112,10 @@ def resolve_ds_config(config: Config, hidden_size: int, world_size: int, shares_
     layer = 16 * hidden_size**2  # about one decoder layer
     resolved: dict[str, Any] = {ZERO + "reduce_bucket_size": layer}
     if stage == 3:
-        resolved |= {ZERO + "stage3_prefetch_bucket_size": layer, ZERO + "stage3_param_persistence_threshold": 10 * hidden_size}
+        resolved |= {
+            ZERO + "stage3_prefetch_bucket_size": layer,
+            ZERO + "stage3_param_persistence_threshold": 10 * hidden_size,
+        }
     for key, value in given.items():
         if key not in fixed and key not in _TUNABLE and key not in _INERT:
             raise InputError(f"{path}: '{key}' is unknown or not supported. {suggest(key, [*fixed, *_TUNABLE])}")

@@ -78,9 +78,8 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
         elif name in builtins:
             function = builtins[name]
         else:
-            raise InputError(
-                f"reward.functions: unknown reward '{spec}'. {suggest(spec, builtins)} Name your own as file.py:function."
-            )
+            hint = f"{suggest(spec, builtins)} Name your own as file.py:function."
+            raise InputError(f"reward.functions: unknown reward '{spec}'. {hint}")
         if any(reward.name == name for reward in rewards):
             raise InputError(f"reward.functions: two rewards are called '{name}', so their metrics would mix.")
         rewards.append(RewardFunction(name, weight, function))
@@ -98,7 +97,9 @@ def _import(path: Path) -> ModuleType:
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(f"reward.functions: importing '{path}' fails{where}: {type(error).__name__}: {error}") from error
+        raise InputError(
+            f"reward.functions: importing '{path}' fails{where}: {type(error).__name__}: {error}"
+        ) from error
     return module
 
 

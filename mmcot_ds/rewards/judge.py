@@ -79,7 +79,10 @@ def _resolve(results: list[Any]) -> list[Any]:
 def _scores(name: str, result: Any, count: int) -> list[float | None]:
     """NaN means no score, like None, as it does in TRL."""
     values = result.tolist() if hasattr(result, "tolist") else result
-    if isinstance(values, list | tuple) and len(values) == count:
-        if all(value is None or (hasattr(value, "__float__") and not math.isinf(value)) for value in values):
-            return [None if value is None or math.isnan(value) else float(value) for value in values]
-    raise InputError(f"Reward '{name}' must return a list of {count} finite numbers or None, not {result!r:.200}.")
+    if not (isinstance(values, list | tuple) and len(values) == count and all(map(_is_score, values))):
+        raise InputError(f"Reward '{name}' must return a list of {count} finite numbers or None, not {result!r:.200}.")
+    return [None if value is None or math.isnan(value) else float(value) for value in values]
+
+
+def _is_score(value: Any) -> bool:
+    return value is None or (hasattr(value, "__float__") and not math.isinf(value))

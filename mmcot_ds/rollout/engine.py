@@ -43,7 +43,9 @@ class _Sequence:
 class RolloutEngine:
     """Keeps its cache and CUDA graphs from one batch to the next, until `release`."""
 
-    def __init__(self, policy: Policy, config: RolloutConfig, stop_tokens: frozenset[int], device: torch.device) -> None:
+    def __init__(
+        self, policy: Policy, config: RolloutConfig, stop_tokens: frozenset[int], device: torch.device
+    ) -> None:
         self._policy, self._config, self._stop_tokens, self._device = policy, config, stop_tokens, device
         self._decoder: Decoder | None = None
 
@@ -58,7 +60,7 @@ class RolloutEngine:
         regions: dict[int, int] = {}  # group -> where its prompt is stored
         free, exhausted = list(range(slots)), False
         running: list[_Sequence] = []
-        finished = []
+        finished: list[Trajectory] = []
         while True:
             if free and not exhausted:
                 claimed = schedule.claim(len(free))

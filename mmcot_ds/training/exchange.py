@@ -48,7 +48,9 @@ def outcomes_of(groups: Groups, verdicts: list[list[Verdict]], config: GrpoConfi
         advantages = group_advantages([verdict.reward for verdict in judged], config)
         for t, verdict, advantage in zip(group, judged, advantages, strict=True):
             lengths = (t.prompt_length, len(t.input_ids) - t.prompt_length, len(t.text_old_log_probs))
-            outcomes.append(Outcome(t.group, t.sample, *lengths, t.stop_reason, verdict.rewards, verdict.reward, advantage))
+            outcomes.append(
+                Outcome(t.group, t.sample, *lengths, t.stop_reason, verdict.rewards, verdict.reward, advantage)
+            )
     return outcomes
 
 

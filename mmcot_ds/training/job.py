@@ -10,7 +10,6 @@ from mmcot_ds.config.schema import Config
 from mmcot_ds.data.prompts import PromptSet, tokenize
 from mmcot_ds.data.rows import Row, read_rows
 from mmcot_ds.errors import InputError
-from mmcot_ds.models.loading import check_lora
 from mmcot_ds.models.source import ModelSource, check_same_vocabulary, open_model
 from mmcot_ds.parallel.zero_config import resolve_ds_config
 from mmcot_ds.rewards.functions import load_rewards
@@ -36,7 +35,6 @@ class Job:
 def prepare_job(config: Config, device: torch.device, world_size: int = 1, shares_gpu: bool = False) -> Job:
     if config.model.dtype == "auto":
         config = override(config, {"model.dtype": "bfloat16" if device.type == "cuda" else "float32"})
-    check_lora(config.model.lora)
     rewards = load_rewards(config.reward)
     train_rows = read_rows(config.data.train, "data.train")
     eval_rows = None if config.data.eval is None else read_rows(config.data.eval, "data.eval")

@@ -7,11 +7,14 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from transformers.utils.logging import disable_progress_bar
+
 from mmcot_ds.artifacts import checkpoints, provenance, rollouts
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.artifacts.tracking import Tracker, wandb_mode
 from mmcot_ds.config.schema import Config
 from mmcot_ds.data.rows import fingerprint
+from mmcot_ds.log import show_log
 from mmcot_ds.parallel.context import ProcessContext, join_ranks
 from mmcot_ds.training.evaluation import evaluate
 from mmcot_ds.training.job import Job, prepare_job
@@ -26,7 +29,10 @@ def train(config: Config) -> Path:
 
     Call it on every rank that `torchrun` or `deepspeed` started, or in a plain process for one rank.
     """
+    show_log()
     with join_ranks(config.parallel) as context, ExitStack() as cleanup:
+        if not context.is_main:
+            disable_progress_bar()
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         config, run = job.config, RunDirectory(Path(config.run.output_dir).expanduser())
         identity = provenance.settings(config) | {"data.train (content)": fingerprint(job.train.prompts.rows)}
@@ -75,7 +81,9 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
                 evaluation = evaluate(trainer, job.eval)
         memory = max(context.share(peak_memory_gib(context.device)))
         if tracker:
-            metrics = result.metrics | timed.times | {"time/update": time.perf_counter() - start, "peak_memory_gib": memory}
+            metrics = (
+                result.metrics | timed.times | {"time/update": time.perf_counter() - start, "peak_memory_gib": memory}
+            )
             _warn(metrics, context.world_size, warned)
             if update == 1 or _is_due(update, config.tracking.samples_every, config):
                 tracker.log_samples(update, job.train.prompts.rows, result.groups, result.verdicts)

@@ -14,11 +14,18 @@ from mmcot_ds.trajectory import Trajectory
 
 class Sampler:
     def __init__(
-        self, replica: Policy, backend: Backend, config: RolloutConfig, stop_tokens: frozenset[int], context: ProcessContext
+        self,
+        replica: Policy,
+        backend: Backend,
+        config: RolloutConfig,
+        stop_tokens: frozenset[int],
+        context: ProcessContext,
     ) -> None:
         self.policy, self._config, self._context = replica, config, context
         # Cached autocast is this choice: gather in the compute dtype, or leave the kernels to cast at each use.
-        self._weights = WeightGatherer(backend, replica, replica.dtype if config.cache_autocast else torch.float32, context)
+        self._weights = WeightGatherer(
+            backend, replica, replica.dtype if config.cache_autocast else torch.float32, context
+        )
         self._engine = RolloutEngine(replica, config, stop_tokens, context.device)
         self._current = False
 

@@ -18,7 +18,7 @@ class Case:
     mode: str
     slots: int
     cuda_graphs: bool
-    threads: int
+    threads: int | None  # on a CPU
 
     @property
     def name(self) -> str:
@@ -49,5 +49,6 @@ def matrix(
         turn = BACKENDS.index(backend) + world_size + MODES.index(mode)
         # Dynamic scheduling gets the fewest slots: it departs from static only when sequences have to wait for one.
         slots = max(1, most // (MODES.index(mode) + 1))
-        cases.append(Case(backend, world_size, mode, slots, on_gpu and turn % 3 > 0, 1 + turn % 2 * (world_size == 1)))
+        threads = None if on_gpu else 2 if world_size == 1 and turn % 2 else 1
+        cases.append(Case(backend, world_size, mode, slots, on_gpu and turn % 3 > 0, threads))
     return cases

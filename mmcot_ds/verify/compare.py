@@ -10,11 +10,16 @@ from torch import Tensor
 
 from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.trajectory import Trajectory, digest, draws
+from mmcot_ds.verify.cases import Case
 from mmcot_ds.verify.workers import RESULT
 
-# Relative, in norm. Gradients are sums in another order, so unlike the draws they agree only to rounding. In bfloat16,
-# a backward pass on another number of CPU threads also rounds differently inside each micro-batch.
-GRADIENT_TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
+
+def gradient_tolerance(dtype: str, case: Case) -> float:
+    """Relative, in norm. Gradients are sums in another order, so unlike the draws they agree only to rounding.
+
+    The reference has one CPU thread. With more, a backward pass may round differently, and in bfloat16 that is coarse.
+    """
+    return 1e-2 if dtype == "bfloat16" and (case.threads or 1) > 1 else 1e-5
 
 
 def load_result(folder: Path) -> dict[str, Any]:
@@ -23,7 +28,7 @@ def load_result(folder: Path) -> dict[str, Any]:
     return json.loads((folder / RESULT).read_text()) | {"sha256": overall, "trajectory_sha256": digests}
 
 
-def check(folder: Path, reference: Path, dtype: str) -> dict[str, Any]:
+def check(folder: Path, reference: Path, tolerance: float) -> dict[str, Any]:
     """The case's result, with its `failures`."""
     result, expected = load_result(folder), load_result(reference)
     wanted, failures = read_folder(reference), []
@@ -34,16 +39,16 @@ def check(folder: Path, reference: Path, dtype: str) -> dict[str, Any]:
         failures.append(f"logprob_gap is {result['logprob_gap']:.3g}: training doesn't reproduce the old log-probs")
     elif not failures and result["logprob_gap_actions"] != actions:
         failures.append(f"logprob_gap covers {result['logprob_gap_actions']} of {actions} actions")
-    norm, tolerance = expected["grad_norm"], GRADIENT_TOLERANCE[dtype]
+    norm = expected["grad_norm"]
     error = result["gradient_error"] = result.pop("gradient_distance") / norm
     if not error <= tolerance:
         failures.append(
             f"the gradient is {error:.3g} away from one process's SUM, relative in norm (allowed: {tolerance:g}), "
             f"most of all in {result['worst_parameter']}"
         )
-    elif not abs(result["grad_norm"] - norm) <= 10 * tolerance * norm:  # some backends sum the squares in float32
+    elif not abs(result["grad_norm"] - norm) <= max(tolerance, 1e-3) * norm:  # some backends sum the squares in float32
         failures.append(f"grad_norm is {result['grad_norm']:.9g}, and that of one process {norm:.9g}")
-    return result | {"failures": failures, "passed": not failures}
+    return result | {"gradient_tolerance": tolerance, "failures": failures, "passed": not failures}
 
 
 def _describe_mismatch(expected: list[Trajectory], actual: list[Trajectory]) -> str:

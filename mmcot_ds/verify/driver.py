@@ -25,7 +25,7 @@ from mmcot_ds.parallel.zero_config import ZERO, read_ds_config
 from mmcot_ds.training.job import Job, prepare_job
 from mmcot_ds.verify import reward
 from mmcot_ds.verify.cases import BACKENDS, MODES, Case, matrix
-from mmcot_ds.verify.compare import GRADIENT_TOLERANCE, check, load_result
+from mmcot_ds.verify.compare import check, gradient_tolerance, load_result
 from mmcot_ds.verify.table import print_report
 from mmcot_ds.verify.workers import RESULT, run_case, run_reference
 
@@ -53,7 +53,8 @@ def verify(
 
     reference = output / "cases" / "reference"
     plain = override(config, {"parallel.ds_config": None, "rollout.cuda_graphs": False})
-    if failure := _ensure(reference, inputs, partial(run_reference, plain, reference), world_size=1):
+    threads = 1 if device.type == "cpu" else None
+    if failure := _ensure(reference, inputs, partial(run_reference, plain, reference), 1, threads):
         raise InputError(f"The plain reference process failed. {failure}")
     expected = load_result(reference)
     if not 0 < expected["grad_norm"] < float("inf"):
@@ -68,20 +69,19 @@ def verify(
         action = partial(run_case, override(config, settings), folder, reference)
         logger.info("[%d/%d] %s", number, len(cases), case.name)
         failure = _ensure(folder, inputs, action, case.world_size, case.threads)
-        result = {"passed": False, "failures": [failure]} if failure else check(folder, reference, config.model.dtype)
+        tolerance = gradient_tolerance(config.model.dtype, case)
+        result = {"passed": False, "failures": [failure]} if failure else check(folder, reference, tolerance)
         results.append({"name": case.name, **asdict(case), **result})
     report: dict[str, Any] = {
         "passed": all(result["passed"] for result in results),
         **environment,
         "dtype": config.model.dtype,
-        "gradient_tolerance": GRADIENT_TOLERANCE[config.model.dtype],
         "reference": expected,
         "cases": results,
     }
     write_atomically(output / "report.json", json.dumps(report, indent=2))
     print_report(report)
-    passed = sum(result["passed"] for result in results)
-    print(f"{'PASSED' if report['passed'] else 'FAILED'}: {passed} of {len(results)} cases agree. See {output / 'report.json'}")
+    print(f"The full report is in {output / 'report.json'}")
     return report["passed"]
 
 
@@ -98,7 +98,7 @@ def _world_sizes(asked: Sequence[int] | None, config: Config, device: torch.devi
     gpus = torch.cuda.device_count()
     if asked and max(asked) > gpus:
         raise InputError(
-            f"--world-sizes asks for {max(asked)} ranks on {gpus} GPU(s). To share them, set parallel.allow_shared_gpu=true."
+            f"--world-sizes asks for {max(asked)} ranks on {gpus} GPU(s). Set parallel.allow_shared_gpu=true to share."
         )
     return asked or range(1, min(gpus, 3) + 1)
 
@@ -112,7 +112,11 @@ def _ds_config(case: Case, config: Config, output: Path) -> str | None:
     if settings.get(ZERO + "stage") != stage:
         settings = {ZERO + "stage": stage}
     # These restate settings that the verifier changes. They have been checked against the user's values already.
-    kept = {k: v for k, v in settings.items() if k not in ("gradient_clipping", "optimizer.params.betas", "train_batch_size")}
+    kept = {
+        k: v
+        for k, v in settings.items()
+        if k not in ("gradient_clipping", "optimizer.params.betas", "train_batch_size")
+    }
     path = output / "cases" / f"{case.backend}.json"
     write_atomically(path, json.dumps(kept))
     return str(path)
@@ -123,14 +127,21 @@ def _inputs_key(job: Job, environment: dict[str, str]) -> str:
     config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
     ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
     folders = {weight_files(source)[0].parent for source in (job.student, job.teacher) if source is not None}
-    files = [(str(p), p.stat().st_size, p.stat().st_mtime_ns) for f in sorted(folders) for p in sorted(f.iterdir()) if p.is_file()]
-    sha = hashlib.sha256(json.dumps([config, ds_config, fingerprint(job.train.prompts.rows), files, environment]).encode())
+    files = [
+        (str(p), p.stat().st_size, p.stat().st_mtime_ns)
+        for f in sorted(folders)
+        for p in sorted(f.iterdir())
+        if p.is_file()
+    ]
+    sha = hashlib.sha256(
+        json.dumps([config, ds_config, fingerprint(job.train.prompts.rows), files, environment]).encode()
+    )
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sha.update(path.read_bytes())
     return sha.hexdigest()
 
 
-def _ensure(folder: Path, inputs: str, action: Callable[[], None], world_size: int, threads: int | None = None) -> str | None:
+def _ensure(folder: Path, inputs: str, action: Callable[[], None], world_size: int, threads: int | None) -> str | None:
     """Runs the action unless its result is there. Returns what went wrong, if anything did."""
     stamp, log = folder / "inputs.sha256", folder / "log.txt"
     if (folder / RESULT).exists() and stamp.exists() and stamp.read_text() == inputs:

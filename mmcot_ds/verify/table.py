@@ -34,6 +34,8 @@ def print_report(report: dict[str, Any]) -> None:
     for case in report["cases"]:
         for failure in case["failures"]:
             print(f"FAILED {case['name']}: {failure}")
+    agreeing = sum(case["passed"] for case in report["cases"])
+    print(f"{'PASSED' if report['passed'] else 'FAILED'}: {agreeing} of {len(report['cases'])} cases agree.")
 
 
 def _cost(result: dict[str, Any]) -> list[str]:

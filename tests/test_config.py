@@ -1,0 +1,111 @@
+import re
+
+import pytest
+from helpers import ROOT
+
+from mmcot_ds import InputError, load_config
+from mmcot_ds.config.loader import flatten
+from mmcot_ds.config.schema import LOSS_COMPONENTS
+from mmcot_ds.objectives.components import COMPONENTS
+
+REQUIRED = ["model.path=m", "data.train=d.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("trainer.lr=1e-6", 1e-6),
+        ("run.seed=010", 10),
+        ("data.shuffle=no", False),
+        ("trainer.betas=[0.5,0.9]", [0.5, 0.9]),
+        ("reward.functions=[format,my/file.py:score]", ["format", "my/file.py:score"]),
+        ("reward.functions=format,my/file.py:score", ["format", "my/file.py:score"]),
+        ("data.system_prompt=Note: a=b # and [c]", "Note: a=b # and [c]"),
+        ("run.output_dir=007", "007"),
+        ("data.eval=null", None),
+        ("model.lora.rank=8", 8),
+        ("loss.grpo/all/text=0.5", 0.5),
+    ],
+)
+def test_overrides(override, value):
+    assert flatten(load_config("grpo", [*REQUIRED, override]))[override.partition("=")[0]] == value
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.sample=4", "Unknown key 'rollout.sample'. Did you mean 'rollout.samples'?"),
+        ("rolout.slots=4", "Unknown key 'rolout.slots'. Did you mean 'rollout.slots'?"),
+        ("lr=1", "Did you mean 'trainer.lr'?"),
+        ("model.dtype=bf16", "model.dtype: unknown value 'bf16'. Did you mean 'bfloat16'?"),
+        ("rollout.scheduling=greedy", "Choose from: dynamic, static"),
+        ("rollout.slots=0", "rollout.slots: Input should be greater than or equal to 1"),
+        ("rollout.slots=true", "rollout.slots: Input should be a valid integer"),
+        ("rollout.temperature=nan", "rollout.temperature"),
+        ("trainer.lr", "write key=value"),
+        ("trainer.betas=[0.9", "can't read the value"),
+        ("trainer.lr.x=1", "'lr' is a setting, not a section"),
+        ("model.lora=8", "model.lora is a section, with the keys model.lora.rank"),
+        ("model.lora.targets=qproj", "Did you mean 'q_proj'?"),
+        ("loss.grpo/all/txt=1", "Did you mean 'grpo/all/text'?"),
+        ("loss.grpo/all/text=0", "nothing to learn from"),
+        ("loss.opd/all/text=1", "OPD needs a teacher"),
+        ("teacher.path=t", "nothing uses it"),
+        ("reward.functions=[]", "GRPO needs a reward"),
+        ("reward.weights=[1,2]", "2 reward.weights for 1 reward.functions"),
+        ("reward.format_pattern=(", "not a regular expression"),
+    ],
+)
+def test_a_bad_override_is_named(override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config("grpo", [*REQUIRED, override])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_yaml_file(tmp_path, encoding):
+    text = "model:\r\n  path: m\r\ndata: {train: d}\r\nrollout:\r\n"
+    text += "loss:\r\n  opd/all/text: 1\r\ntrainer:\r\n  lr: 3e-6\r\n"
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    config = load_config(tmp_path / "mine.yaml", {"teacher.path": tmp_path})
+    assert (config.trainer.lr, config.loss, config.run.output_dir) == (3e-6, {"opd/all/text": 1}, "runs/mine")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {path: a}\nmodel: {path: b}", "'model' is given twice"),
+        ("model: [", "not valid YAML"),
+        ("- a", "must hold sections"),
+        ("model: {path: a}", "data.train is required"),
+    ],
+)
+def test_a_bad_yaml_file_is_named(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("grop", "Did you mean 'grpo'"), ("gone.yaml", "can't read 'gone.yaml'")]
+)
+def test_an_unknown_config_is_named(name, message):
+    with pytest.raises(InputError, match=message):
+        load_config(name)
+
+
+def test_naming_a_model_without_a_config_does_not_inherit_the_toy_settings():
+    assert load_config(None, REQUIRED) == load_config("grpo", REQUIRED)
+    assert load_config().model.path == "builtin:toy"
+
+
+def test_the_examples_load():
+    assert [load_config(path).uses(path.stem) for path in (ROOT / "examples").rglob("*.yaml")] == [True, True]
+
+
+def test_the_schema_lists_the_components_that_exist():
+    assert tuple(COMPONENTS) == LOSS_COMPONENTS
+
+
+def test_the_manual_lists_every_key_and_no_other():
+    documented = re.findall(r"^\| `([a-z]+\.[^`]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
+    assert set(documented) == {*flatten(load_config()), *(f"loss.{name}" for name in LOSS_COMPONENTS)}

@@ -1,0 +1,125 @@
+import re
+
+import pytest
+import torch
+from helpers import TOKENS
+from transformers import AutoTokenizer
+
+from mmcot_ds import InputError, TextBlock, Trajectory
+from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.data.rows import Row
+from mmcot_ds.rewards import builtin
+from mmcot_ds.rewards.functions import load_rewards
+from mmcot_ds.rewards.judge import Judge
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("3 + 4 = 7.", "So 3+4=7\n#### 7", 1),
+        ("7, or rather 8", 7, 0),
+        ("It costs $1,234.50", "1234.5", 1),
+        ("1,2,3", 3, 1),
+        ("it is -5", "#### -5", 1),
+        ("it is -$5", -5, 1),
+        ("it is -5", 5, 0),
+        ("pages 10-5", 5, 1),
+        (r"\boxed{1/2}", 0.5, 1),
+        ("about .5", "0.50", 1),
+        ("0.00001", 1e-5, 1),
+        ("5/0", 0, 1),
+        ("9007199254740993", 9007199254740992, 0),
+        ("no idea", 0, 0),
+        pytest.param("9" * 5000, 9, 0, id="thousands of digits"),
+    ],
+)
+def test_final_number(completion, answer, reward):
+    assert (
+        builtin.final_number([completion, [{"role": "assistant", "content": completion}]], [answer] * 2) == [reward] * 2
+    )
+
+
+def test_exact_match_and_format():
+    assert builtin.exact_match([" Paris\n", "paris", "42"], ["Paris", "Paris", 42]) == [1, 0, 1]
+    completions = ["#### 4", r"\boxed{4}", "The answer is 4", "<answer>4</answer>", "4", "<answer></answer>", "####"]
+    assert builtin.follows_format(completions, RewardConfig().format_pattern) == [1, 1, 1, 1, 0, 0, 0]
+
+
+ROWS = [
+    Row("d, line 1", "1+1", {"answer": "2"}),
+    Row("d, line 2", [{"role": "user", "content": "b"}], {"answer": 3, "tag": "x"}),
+]
+
+
+@pytest.fixture
+def judge(assets, tmp_path):
+    """Judges the completions "2" and "3", for each row."""
+
+    def sample(row, text):
+        ids = torch.tensor([TOKENS.index(text), 1])
+        return Trajectory(row, row, 0, torch.tensor([2]), (TextBlock(ids, torch.zeros(2)),), "eos")
+
+    def run(source, functions=("{file}:score",), rows=ROWS, **settings):
+        (tmp_path / "mine.py").write_text(source)
+        rewards = load_rewards(
+            RewardConfig(functions=[f.format(file=tmp_path / "mine.py") for f in functions], **settings)
+        )
+        groups = [[sample(row, "2"), sample(row, "3")] for row in range(len(rows))]
+        return Judge(rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows).judge(groups)
+
+    return run
+
+
+def test_a_function_gets_trls_arguments_for_one_whole_group(judge, capsys):
+    judge("def score(prompts, completions, completion_ids, **columns):\n print(locals()); return [0, 0]")
+    plain, chat = map(eval, capsys.readouterr().out.splitlines())
+    assert plain == {
+        "prompts": ["1+1"] * 2,
+        "completions": ["2", "3"],
+        "completion_ids": [[5, 1], [6, 1]],
+        "columns": {"answer": ["2"] * 2, "tag": [None] * 2},
+    }
+    assert (chat["prompts"][0], chat["completions"][1]) == (ROWS[1].prompt, [{"role": "assistant", "content": "3"}])
+
+
+def test_weights_apply_and_none_is_left_out_of_the_sum(judge):
+    source = "import numpy\ndef score(completions): return numpy.array([0.5, float('nan')])"
+    first, second = judge(source, ["final_number", "{file}:score"], weights=[2, 10])
+    assert [verdict.reward for verdict in first + second] == [7, 0, 5, 2]
+    assert first[1].rewards == {"final_number": 0, "score": None}
+    assert [verdict.reward for verdict in judge(source)[0]] == [0.5, None]
+
+
+def test_async_functions_run_concurrently(judge):
+    source = "import asyncio\nboth = asyncio.Barrier(2)\n"
+    source += "async def score(completions):\n await asyncio.wait_for(both.wait(), 9)\n"
+    assert [verdict.reward for group in judge(source + " return [1, 2]") for verdict in group] == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("source", "spec", "message"),
+    [
+        ("", "final_numbr", "Did you mean 'final_number'?"),
+        ("", "gone.py:score", "there is no Python file"),
+        ("def scores(): ...", "{file}:score", "has no function 'score'. Did you mean 'scores'?"),
+        ("score = 3", "{file}:score", "has no function 'score'"),
+        ("\nimport not_a_module", "{file}:score", "fails at line 2: ModuleNotFoundError"),
+        ("def score(:", "{file}:score", "SyntaxError"),
+        ("def score(completions, solution): ...", "{file}:score", "needs 'solution'"),
+        ("def score(completions): return 1.0", "{file}:score", "must return a list of 2"),
+        ("def score(completions): return [1.0]", "{file}:score", "must return a list of 2"),
+        ("def score(completions): return [1, '1']", "{file}:score", "must return a list of 2"),
+        ("def score(completions): return [1, float('inf')]", "{file}:score", "finite"),
+    ],
+)
+def test_a_bad_reward_is_named(judge, source, spec, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        judge(source, [spec])
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"), [({}, "needs text or a number"), ({"answer": "Paris"}, "finds no number")]
+)
+def test_an_answer_that_could_never_be_matched_is_refused_by_row(judge, columns, message):
+    with pytest.raises(InputError, match=f"d, line 2: .*{message}"):
+        judge("", ["final_number"], rows=[ROWS[0], Row("d, line 2", "p", columns)])

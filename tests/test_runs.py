@@ -1,0 +1,214 @@
+"""What a run leaves behind, and going on from it."""
+
+import json
+import shutil
+import struct
+import sys
+
+import pytest
+import reference
+import torch
+from helpers import BACKENDS, metrics_of, read_jsonl, run_training, same_bytes, saved, write_jsonl, write_model
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from mmcot_ds import InputError, load_config, load_rollouts, train
+from mmcot_ds.artifacts.export import export
+from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.artifacts.tracking import wandb_mode
+from mmcot_ds.cli import main
+from mmcot_ds.config.schema import TrackingConfig
+from mmcot_ds.training.trainer import Trainer
+from mmcot_ds.trajectory import digest
+
+
+def untimed(run):
+    return [{k: v for k, v in row.items() if not k.startswith(("time/", "peak"))} for row in metrics_of(run)]
+
+
+def test_the_default_run_learns(tmp_path):
+    run_training(load_config(None, {"run.output_dir": tmp_path / "run", "tracking.wandb": "disabled"}))
+    before, *_, after = read_jsonl(tmp_path / "run" / "eval.jsonl")
+    assert after["eval/reward"] > before["eval/reward"] + 0.25
+
+
+def test_the_run_directory(configure, assets, tmp_path):
+    config = configure(
+        "zero2", objective="both", data__eval=assets / "train.jsonl", eval__every=2, run__updates=3, checkpoint__every=1
+    )
+    run_training(config, 2)
+    run, metrics = tmp_path / "run", metrics_of(tmp_path / "run")
+    assert (run / "COMPLETE").exists()
+    assert load_config(run / "config.yaml") == config
+    assert [path.name for path in sorted((run / "checkpoints").iterdir())] == ["update-000002", "update-000003"]
+    assert [(row["update"], "eval/kl" in row) for row in metrics] == [(1, False), (2, True), (3, True)]
+    assert [row["update"] for row in read_jsonl(run / "eval.jsonl")] == [0, 2, 3]
+    for row in metrics:
+        trajectories = load_rollouts(run, row["update"])
+        assert [(t.group, t.sample) for t in trajectories] == [(g, s) for g in range(4) for s in range(4)]
+        actions = sum(len(t.text_old_log_probs) for t in trajectories)
+        assert row["count/grpo/all/text"] == row["count/opd/all/text"] == row["logprob_gap_actions"] == actions
+        assert row["loss"] == pytest.approx(2 * row["loss/grpo/all/text"] + 0.5 * row["kl"])
+        assert row["completions/clipped_ratio"] == sum(not t.valid for t in trajectories) / 16
+        assert {"time/gather", "time/rollout", "time/forward_backward", "time/step"} < row.keys()
+    everything = torch.cat(
+        [reference.distributions(reference.stock_model(assets / "llama"), t) for t in load_rollouts(run, 1)]
+    )
+    assert metrics[0]["entropy"] == pytest.approx(-(everything.exp() * everything).sum(1).mean().item(), rel=1e-5)
+    with pytest.raises(InputError, match="0 of the 16 rollouts of update 4"):
+        load_rollouts(run, 4)
+
+
+def test_opd_lowers_the_held_out_kl_and_evaluation_does_not_depend_on_the_ranks(configure, assets, tmp_path):
+    settings = {"objective": "opd", "reward__functions": [], "data__eval": assets / "train.jsonl", "eval__samples": 4}
+    run_training(configure("zero3", run__updates=12, **settings), 2)
+    run_training(configure(run__updates=1, run__output_dir=tmp_path / "single", **settings))
+    before, after = read_jsonl(tmp_path / "run" / "eval.jsonl")
+    assert after["eval/kl"] < before["eval/kl"] - 3 * before["eval/kl_stderr"]
+    assert read_jsonl(tmp_path / "single" / "eval.jsonl")[0] == before
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "zero3_offload"])
+def test_a_learning_rate_of_zero_in_bfloat16_exports_the_float32_weights_unchanged(
+    configure, assets, tmp_path, backend
+):
+    run_training(configure(backend, "qwen3", model__dtype="bfloat16", trainer__lr=0, trainer__weight_decay=0.1), 3)
+    assert all(row["grad_norm"] > 0 for row in metrics_of(tmp_path / "run"))
+    export(tmp_path / "run", tmp_path / "out")
+    assert same_bytes(
+        load_file(tmp_path / "out" / "model.safetensors"), load_file(assets / "qwen3" / "model.safetensors")
+    )
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_an_export_from_zero3_gives_the_log_probs_of_the_next_rollout(configure, tmp_path, lora):
+    source = write_model(tmp_path / "source", "llama", dtype=torch.bfloat16, tie_word_embeddings=True)
+    run_training(configure("zero3", model__path=source, model__lora__rank=lora), 2)
+    main(["export", str(tmp_path / "run"), "--to", str(tmp_path / "out")])
+    run_training(configure("zero3", model__path=source, model__lora__rank=lora, run__updates=3), 2)
+    if lora:
+        model = PeftModel.from_pretrained(reference.stock_model(source, torch.float32), tmp_path / "out")
+    else:
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+    def distance(model):
+        return max(
+            (reference.log_probs(model, t) - t.text_old_log_probs).abs().max()
+            for t in load_rollouts(tmp_path / "run", 3)
+        )
+
+    assert distance(model) < 1e-4 and distance(reference.stock_model(source)) > 1e-2
+    with pytest.raises(InputError, match="not an empty folder"):
+        export(tmp_path / "run", tmp_path / "out")
+
+
+def crash_in_update_4(config):
+    real = Trainer.update
+
+    def update(self, number, *rest):
+        result = real(self, number, *rest)
+        if number == 4:
+            raise OSError("planted crash")
+        return result
+
+    Trainer.update = update
+    train(config)
+
+
+@pytest.mark.parametrize(("backend", "lora"), [("zero1", 2), ("zero2", 0), ("zero3", 0), ("fsdp2", 0)])
+def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(configure, tmp_path, backend, lora):
+    settings = {"objective": "both", "model__dtype": "bfloat16", "model__lora__rank": lora, "run__updates": 4}
+    config, run, unbroken = configure(backend, checkpoint__every=2, **settings), tmp_path / "run", tmp_path / "unbroken"
+    run_training(configure(backend, run__output_dir=unbroken, **settings), 2)
+    run_training(config, 2, expect=1, action=crash_in_update_4)
+    assert len(metrics_of(run)) == 3 and not (run / "COMPLETE").exists()
+    run_id = RunDirectory(run).record()["id"]
+    assert "Resuming after update 2" in run_training(config, 2)
+    assert all(same_bytes(saved(run, kind), saved(unbroken, kind)) for kind in ("master", "exp_avg", "exp_avg_sq"))
+    assert untimed(run) == untimed(unbroken)
+    assert RunDirectory(run).record()["id"] == run_id
+
+
+def test_a_checkpoint_loads_under_another_backend_and_world_size(configure, tmp_path):
+    run_training(configure("zero3", run__updates=1), 2)
+    shutil.copytree(tmp_path / "run", tmp_path / "other")
+    run_training(configure("zero3"), 2)
+    run_training(configure("fsdp2", run__output_dir=tmp_path / "other"), 3)
+    assert list(map(digest, load_rollouts(tmp_path / "run", 2))) == list(
+        map(digest, load_rollouts(tmp_path / "other", 2))
+    )
+    for kind in ("master", "exp_avg", "exp_avg_sq"):
+        torch.testing.assert_close(saved(tmp_path / "other", kind), saved(tmp_path / "run", kind), rtol=1e-3, atol=1e-6)
+
+
+def test_a_folder_is_only_continued_by_the_job_that_made_it(configure, assets, tmp_path):
+    run = tmp_path / "run"
+    run_training(configure())
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    edited = write_jsonl(tmp_path / "edited.jsonl", read_jsonl(assets / "train.jsonl")[:-1])
+    other = write_model(tmp_path / "other", "llama", seed=5, tie_word_embeddings=True)
+    for changes, message in [
+        ({"data__train": edited}, "data.train (content): expected"),
+        ({"model__path": other}, "model (weights): expected"),
+        ({"trainer__lr": 0.5}, "trainer.lr: expected 0.01, actual 0.5"),
+        ({"run__updates": 1}, "has already done 2"),
+    ]:
+        assert message in run_training(configure(**{"run__updates": 3} | changes), expect=2)
+    with RunDirectory(run).claim():
+        assert "Another process is writing" in run_training(configure(), expect=2)
+    assert "is complete" in run_training(configure(data__train=shutil.copy(assets / "train.jsonl", tmp_path)))
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+    assert "neither empty nor a run" in run_training(configure(run__output_dir=other), expect=2)
+
+
+def wandb_records(run):
+    """Parses an offline run's log: blocks of 32 KiB that hold chunks of protobuf records."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (file,) = run.glob("wandb/offline-run-*/*.wandb")
+    data, at, pending = file.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) and left < 7:
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def test_wandb_gets_the_config_the_metrics_and_a_table_of_samples(configure, assets, tmp_path):
+    pytest.importorskip("wandb")
+    run_training(configure(tracking__wandb="offline", data__eval=assets / "train.jsonl"), 2)
+    run = tmp_path / "run"
+    records = list(wandb_records(run))
+    (started,) = [record.run for record in records if record.HasField("run")]
+    assert started.run_id == RunDirectory(run).record()["id"]
+    assert next(json.loads(item.value_json) for item in started.config.update if item.key == "trainer")["lr"] == 0.01
+    history = [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    assert [row["_step"] for row in history] == [0, 1, 2] and "eval/reward" in history[0]
+    assert all(row.items() <= logged.items() for row, logged in zip(metrics_of(run), history[1:], strict=True))
+    table = json.loads(next(run.glob("wandb/*/files/media/table/samples_1_*")).read_text())
+    first = read_jsonl(run / "rollouts" / "update-000001" / "rank-00000.jsonl")[0]
+    assert table["data"][0][2:4] == [first["completion"], first["reward"]]
+
+
+def test_wandb_never_waits_for_a_login(monkeypatch, tmp_path):
+    pytest.importorskip("wandb")
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    assert wandb_mode(TrackingConfig()) == "offline"
+    with pytest.raises(InputError, match="wandb login"):
+        wandb_mode(TrackingConfig(wandb="online"))
+    (tmp_path / "netrc").write_text("machine 127.0.0.1:9 login user password placeholder")
+    assert wandb_mode(TrackingConfig()) == "online"
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert wandb_mode(TrackingConfig()) == "disabled"
