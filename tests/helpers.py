@@ -74,7 +74,8 @@ def write_assets(folder):
     write_model(folder / "llama", "llama", tie_word_embeddings=True)
     write_model(folder / "qwen2", "qwen2", vocab_size=len(TOKENS) + 8)  # head rows that no token has
     write_model(folder / "qwen3", "qwen3", head_dim=16, tie_word_embeddings=True)
-    write_model(folder / "teacher", "qwen2", seed=1, hidden_size=48, vocab_size=len(TOKENS) + 5)
+    teacher = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1, "vocab_size": len(TOKENS) + 5}
+    write_model(folder / "teacher", "qwen2", seed=1, **teacher)
     # Lengths on both sides of the kernels' tile of 64 keys.
     rows = [
         {"question": f"{i}+{'abc ' * length}{i}=?", "answer": str(2 * i)}

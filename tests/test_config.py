@@ -44,7 +44,7 @@ def test_overrides(override, value):
         ("rollout.temperature=nan", "rollout.temperature"),
         ("trainer.lr", "write key=value"),
         ("trainer.betas=[0.9", "can't read the value"),
-        ("trainer.lr.x=1", "'lr' is a setting, not a section"),
+        ("trainer.lr.x=1", "'lr' holds the value '1.0e-6', not a section"),
         ("model.lora=8", "model.lora is a section, with the keys model.lora.rank"),
         ("model.lora.targets=qproj", "Did you mean 'q_proj'?"),
         ("loss.grpo/all/txt=1", "Did you mean 'grpo/all/text'?"),

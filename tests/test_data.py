@@ -36,6 +36,7 @@ def test_files_read_alike_however_they_were_saved(tmp_path, data):
         (b'{"text": "a"}', "line 3: no 'prompt' or 'question'. The columns are: text"),
         (b'{"prompt": "a"', "line 3: Expecting"),
         (b'["a"]', "line 3: expected a JSON object"),
+        (b'{"question": null}', "line 3: the prompt must be text or a list of messages, not None"),
         (b'{"prompt": " "}', "line 3: the prompt must be text"),
         (b'{"prompt": "a", "prompt": "b"}', "line 3: 'prompt' is given twice"),
         (b'{"prompt": [{"content": "a"}]}', "line 3: each message needs a 'role'"),

@@ -13,9 +13,9 @@ loss:
 reward:
   functions: [final_number]  # only measured: OPD doesn't train on it
 rollout:
-  max_text_tokens: 24
+  max_text_tokens: 16
 trainer:
   lr: 2.0e-5
 eval:
-  every: 10
-  samples: 4
+  every: 20
+  samples: 2

@@ -121,7 +121,7 @@ def _validate(tree: dict[str, Any], changes: Iterable[tuple[str, Any]]) -> Confi
         for parent in parents:
             node = node.setdefault(parent, {})
             if not isinstance(node, dict):
-                raise InputError(f"Unknown key '{key}': '{parent}' is a setting, not a section.")
+                raise InputError(f"Can't set '{key}': '{parent}' holds the value {node!r}, not a section of keys.")
         node[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
     try:
         return Config.model_validate(tree)
@@ -139,7 +139,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"Unknown key '{key}'. {suggest(misplaced[0] if len(misplaced) == 1 else key, keys)}"
     if error["type"] == "missing" and key in keys:
         return f"{key} is required: add {key}=... to the command, or set it in the config file."
-    if get_origin(keys.get(key)) is Literal:
+    if get_origin(keys.get(key)) is Literal and isinstance(value, str):
         return f"{key}: unknown value '{value}'. {suggest(str(value), get_args(keys[key]))}"
     if error["type"] == "value_error":
         message = error["msg"].removeprefix("Value error, ")

@@ -74,7 +74,7 @@ def _row(record: Any, origin: str) -> Row:
     prompt = columns.pop("prompt", None)
     if prompt is None:
         prompt = columns.get("question")
-    if prompt is None:
+    if prompt is None and "question" not in columns and "prompt" not in record:
         raise InputError(f"{origin}: no 'prompt' or 'question'. The columns are: {', '.join(record) or 'none'}.")
     if isinstance(prompt, list) and prompt:
         return Row(origin, [_message(message, origin) for message in prompt], columns)

@@ -57,11 +57,12 @@ def _unfold(x: Tensor, like: Tensor) -> Tensor:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
     _, key_heads, dim = k.shape
-    if "cpu" not in layout.derived:
-        layout.derived["cpu"] = _plan(layout, key_heads, q.shape[1] // key_heads)
+    heads = (key_heads, q.shape[1] // key_heads)  # a student and its teacher share a layout, but not these
+    if heads not in layout.derived:
+        layout.derived[heads] = _plan(layout, *heads)
     folded = _fold(q, key_heads) * dim**-0.5
     out = torch.empty_like(folded)
-    for batch in layout.derived["cpu"]:
+    for batch in layout.derived[heads]:
         queries = folded[batch.rows].transpose(1, 2).contiguous()  # [tiles, key heads, TILE_ROWS, dim]
         peak = torch.full((*queries.shape[:3], 1), -torch.inf)
         total, mixed = torch.zeros_like(peak), torch.zeros_like(queries)

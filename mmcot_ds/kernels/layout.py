@@ -23,7 +23,7 @@ class AttentionLayout:
     last_visible: Tensor  # [queries] int32: the last entry of its table that each query sees
     max_queries: int  # in one sequence
     max_keys: int  # in one table
-    derived: dict[str, Any]  # index arithmetic that a kernel works out once and keeps for the other layers
+    derived: dict[Any, Any]  # index arithmetic that a kernel works out once and keeps for the other layers
 
     @classmethod
     def causal(cls, tables: Sequence[Tensor], queries: Sequence[int], device: torch.device) -> "AttentionLayout":
