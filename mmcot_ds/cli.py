@@ -88,6 +88,11 @@ def _config(args: argparse.Namespace) -> "Config":
     return load_config(args.config, [*args.overrides, *(f"{key}={value}" for key, value in flags.items() if value)])
 
 
+def _refuse_launcher(subject: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(f"{subject} starts its own ranks, so it can't be used under deepspeed or torchrun.")
+
+
 def _train(args: argparse.Namespace) -> None:
     config = _config(args)
     from mmcot_ds.training.run import train
@@ -95,8 +100,7 @@ def _train(args: argparse.Namespace) -> None:
     if args.nproc == 1:
         train(config)
         return
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("--nproc starts its own ranks. Leave it out under deepspeed or torchrun.")
+    _refuse_launcher("--nproc")
     from mmcot_ds.parallel.launcher import launch
 
     sys.exit(launch(partial(train, config), args.nproc))
@@ -104,6 +108,7 @@ def _train(args: argparse.Namespace) -> None:
 
 def _verify(args: argparse.Namespace) -> None:
     config = _config(args)
+    _refuse_launcher("The verifier")
     from mmcot_ds.verify.driver import verify
 
     passed = verify(config, Path(args.output_dir or "runs/verify"), args.backends, args.world_sizes, args.modes)

@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 import sys
+from functools import partial
 
 import pytest
 import reference
@@ -21,6 +22,10 @@ from mmcot_ds.cli import main
 from mmcot_ds.config.schema import TrackingConfig
 from mmcot_ds.training.trainer import Trainer
 from mmcot_ds.trajectory import digest
+
+
+def draws_of(run, update):
+    return [digest(trajectory) for trajectory in load_rollouts(run, update)]
 
 
 def untimed(run):
@@ -104,6 +109,18 @@ def test_an_export_from_zero3_gives_the_log_probs_of_the_next_rollout(configure,
         export(tmp_path / "run", tmp_path / "out")
 
 
+def train_under_both_backends(first, second):
+    train(first)
+    train(second)
+
+
+def test_one_process_can_train_twice(configure, tmp_path):
+    second = configure("fsdp2", run__output_dir=tmp_path / "second", trainer__microbatch_tokens=4096)
+    log = run_training(second, 2, action=partial(train_under_both_backends, configure("zero3")))
+    assert log.count("fewer micro-batches than ranks") == 1
+    assert draws_of(tmp_path / "run", 1) == draws_of(tmp_path / "second", 1)
+
+
 def crash_in_update_4(config):
     real = Trainer.update
 
@@ -136,9 +153,7 @@ def test_a_checkpoint_loads_under_another_backend_and_world_size(configure, tmp_
     shutil.copytree(tmp_path / "run", tmp_path / "other")
     run_training(configure("zero3"), 2)
     run_training(configure("fsdp2", run__output_dir=tmp_path / "other"), 3)
-    assert list(map(digest, load_rollouts(tmp_path / "run", 2))) == list(
-        map(digest, load_rollouts(tmp_path / "other", 2))
-    )
+    assert draws_of(tmp_path / "run", 2) == draws_of(tmp_path / "other", 2)
     for kind in ("master", "exp_avg", "exp_avg_sq"):
         torch.testing.assert_close(saved(tmp_path / "other", kind), saved(tmp_path / "run", kind), rtol=1e-3, atol=1e-6)
 

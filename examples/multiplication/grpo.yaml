@@ -17,6 +17,7 @@ trainer:
   lr: 2.0e-5
   schedule: linear
   warmup_steps: 3
+  microbatch_tokens: 4096
 eval:
   every: 50
   samples: 4

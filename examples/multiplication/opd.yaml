@@ -16,6 +16,7 @@ rollout:
   max_text_tokens: 16
 trainer:
   lr: 2.0e-5
+  microbatch_tokens: 4096
 eval:
   every: 20
   samples: 2

@@ -117,7 +117,7 @@ class TrainerConfig(Section):
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0
-    microbatch_tokens: Size = 4096
+    microbatch_tokens: Count = 0
 
 
 class EvalConfig(Section):

@@ -24,7 +24,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with model.dtype decided
+    config: Config  # with the settings that depend on the device decided
     student: ModelSource
     teacher: ModelSource | None
     train: Split
@@ -32,9 +32,17 @@ class Job:
     ds_config: dict[str, Any] | None
 
 
+def _for_device(config: Config, device: torch.device) -> Config:
+    dtype, tokens = ("bfloat16", 4096) if device.type == "cuda" else ("float32", 1024)
+    decided = {
+        "model.dtype": dtype if config.model.dtype == "auto" else config.model.dtype,
+        "trainer.microbatch_tokens": config.trainer.microbatch_tokens or tokens,
+    }
+    return override(config, decided)
+
+
 def prepare_job(config: Config, device: torch.device, world_size: int = 1, shares_gpu: bool = False) -> Job:
-    if config.model.dtype == "auto":
-        config = override(config, {"model.dtype": "bfloat16" if device.type == "cuda" else "float32"})
+    config = _for_device(config, device)
     rewards = load_rewards(config.reward)
     train_rows = read_rows(config.data.train, "data.train")
     eval_rows = None if config.data.eval is None else read_rows(config.data.eval, "data.eval")

@@ -1,7 +1,6 @@
 """A whole run: start or resume, then update, evaluate, record and save until done."""
 
 import logging
-import math
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +15,7 @@ from mmcot_ds.config.schema import Config
 from mmcot_ds.data.rows import fingerprint
 from mmcot_ds.log import show_log
 from mmcot_ds.parallel.context import ProcessContext, join_ranks
+from mmcot_ds.training.alerts import Alerts
 from mmcot_ds.training.evaluation import evaluate
 from mmcot_ds.training.job import Job, prepare_job
 from mmcot_ds.training.metrics import Metrics, Stopwatch, peak_memory_gib
@@ -46,7 +46,6 @@ def train(config: Config) -> Path:
         provenance.check_ranks_agree(context.share(identity))
         checkpoint = checkpoints.latest(run)
         done = checkpoint.update if checkpoint else 0
-        tracker = None
         if context.is_main:
             run.check_resumable(identity, config.run.updates)
             run.begin(config, identity, done, job.ds_config)
@@ -55,8 +54,7 @@ def train(config: Config) -> Path:
             trainer = Trainer(job, models, context, checkpoint.master if checkpoint else None)
             if checkpoint:
                 checkpoint.restore_optimizer(trainer.backend.shards())
-            if context.is_main:
-                tracker = cleanup.enter_context(Tracker(run, config, mode, done))
+            tracker = cleanup.enter_context(Tracker(run, config, mode, done)) if context.is_main else None
             _loop(trainer, run, tracker, done)
         if context.is_main:
             run.finish()
@@ -69,7 +67,7 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
         baseline = evaluate(trainer, job.eval)
         if tracker:
             tracker.log_evaluation(0, baseline)
-    warned: set[str] = set()
+    alerts = Alerts(context.world_size)
     for update in range(done + 1, config.run.updates + 1):
         start, timed = time.perf_counter(), Stopwatch(context.device)
         part = run.rollouts(update) / f"rank-{context.rank:05d}"
@@ -81,10 +79,9 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
                 evaluation = evaluate(trainer, job.eval)
         memory = max(context.share(peak_memory_gib(context.device)))
         if tracker:
-            metrics = (
-                result.metrics | timed.times | {"time/update": time.perf_counter() - start, "peak_memory_gib": memory}
-            )
-            _warn(metrics, context.world_size, warned)
+            cost = timed.times | {"time/update": time.perf_counter() - start, "peak_memory_gib": memory}
+            metrics = result.metrics | cost
+            alerts.check(metrics)
             if update == 1 or _is_due(update, config.tracking.samples_every, config):
                 tracker.log_samples(update, job.train.prompts.rows, result.groups, result.verdicts)
             if evaluation:
@@ -104,31 +101,8 @@ def _announcement(job: Job, context: ProcessContext, run: RunDirectory, done: in
     if done == config.run.updates:
         return f"{run.path} is complete. Raise run.updates to continue it, or choose another --output-dir."
     backend = f"ZeRO-{job.ds_config['zero_optimization']['stage']}" if job.ds_config else "FSDP2"
+    doing = f"Resuming after update {done}" if done else "Training"
     return (
-        f"{f'Resuming after update {done}' if done else 'Training'}: {config.model.path} in {config.model.dtype}, "
+        f"{doing}: {config.model.path} in {config.model.dtype}, "
         f"{backend} on {context.world_size} x {context.device.type}, writing to {run.path}"
     )
-
-
-def _warn(metrics: Metrics, world_size: int, warned: set[str]) -> None:
-    update, batches = metrics["update"], metrics["micro_batches"] or 0
-    if not math.isfinite(metrics["grad_norm"] or 0):
-        logger.warning("Update %d: the gradient is not finite, so all ranks skipped the step.", update)
-    if not batches:
-        logger.warning("Update %d: no sample has a reward, so the step was skipped.", update)
-    if metrics["logprob_gap"]:
-        logger.warning(
-            "Update %d: logprob_gap is %g rather than 0, so this update was not exactly on-policy. "
-            "Run `mmcot-ds verify` with this config.", update, metrics["logprob_gap"],
-        )  # fmt: skip
-    notes = {
-        "Some ranks idle in training, as there are fewer micro-batches than ranks. Lower trainer.microbatch_tokens.": (
-            0 < batches < world_size
-        ),
-        "Within each group all rewards are equal, which gives GRPO no gradient. Try more samples or a denser reward.": (
-            "count/grpo/all/text" in metrics and metrics["frac_reward_zero_std"] == 1
-        ),
-    }
-    for note in [note for note, applies in notes.items() if applies and note not in warned]:
-        logger.warning("Update %d: %s (Said once.)", update, note)
-        warned.add(note)

@@ -112,11 +112,8 @@ def _ds_config(case: Case, config: Config, output: Path) -> str | None:
     if settings.get(ZERO + "stage") != stage:
         settings = {ZERO + "stage": stage}
     # These restate settings that the verifier changes. They have been checked against the user's values already.
-    kept = {
-        k: v
-        for k, v in settings.items()
-        if k not in ("gradient_clipping", "optimizer.params.betas", "train_batch_size")
-    }
+    restated = ("gradient_clipping", "optimizer.params.betas", "train_batch_size")
+    kept = {key: value for key, value in settings.items() if key not in restated}
     path = output / "cases" / f"{case.backend}.json"
     write_atomically(path, json.dumps(kept))
     return str(path)
@@ -127,15 +124,10 @@ def _inputs_key(job: Job, environment: dict[str, str]) -> str:
     config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
     ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
     folders = {weight_files(source)[0].parent for source in (job.student, job.teacher) if source is not None}
-    files = [
-        (str(p), p.stat().st_size, p.stat().st_mtime_ns)
-        for f in sorted(folders)
-        for p in sorted(f.iterdir())
-        if p.is_file()
-    ]
-    sha = hashlib.sha256(
-        json.dumps([config, ds_config, fingerprint(job.train.prompts.rows), files, environment]).encode()
-    )
+    files = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    inputs = [config, ds_config, fingerprint(job.train.prompts.rows), stamps, environment]
+    sha = hashlib.sha256(json.dumps(inputs).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sha.update(path.read_bytes())
     return sha.hexdigest()

@@ -1,0 +1,34 @@
+"""Warnings about an update, read off its metrics."""
+
+import logging
+import math
+
+from mmcot_ds.training.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Alerts:
+    """Faults are reported each time; advice is given once in a run."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._advised: set[str] = set()
+
+    def check(self, metrics: Metrics) -> None:
+        heading, batches = f"Update {metrics['update']}:", metrics["micro_batches"] or 0
+        if not math.isfinite(metrics["grad_norm"] or 0):
+            logger.warning("%s the gradient is not finite, so all ranks skipped the step.", heading)
+        if not batches:
+            logger.warning("%s no sample has a reward, so the step was skipped.", heading)
+        if gap := metrics["logprob_gap"]:
+            logger.warning("%s logprob_gap is %g, not 0. Run `mmcot-ds verify` with this config.", heading, gap)
+        if 0 < batches < self._world_size:
+            self._advise(heading, "there are fewer micro-batches than ranks. Lower trainer.microbatch_tokens.")
+        if "count/grpo/all/text" in metrics and metrics["frac_reward_zero_std"] == 1:
+            self._advise(heading, "rewards are equal within every group, which gives GRPO no gradient.")
+
+    def _advise(self, heading: str, advice: str) -> None:
+        if advice not in self._advised:
+            self._advised.add(advice)
+            logger.warning("%s %s This won't be repeated.", heading, advice)
