@@ -13,7 +13,7 @@ def resolve(tmp_path):
     def run(settings, shares_gpu=False):
         (tmp_path / "ds.json").write_text(settings if isinstance(settings, str) else json.dumps(settings))
         config = load_config(None, {"parallel.ds_config": tmp_path / "ds.json", "model.dtype": "bfloat16"})
-        return resolve_ds_config(config, hidden_size=10, world_size=4, shares_gpu=shares_gpu)
+        return resolve_ds_config(config, hidden_size=10, largest_parameter=5000, world_size=4, shares_gpu=shares_gpu)
 
     return run
 
@@ -79,10 +79,18 @@ def test_a_bad_file_is_named(resolve, text, message):
         resolve(text)
 
 
-def test_stage_3_on_a_shared_gpu_does_without_reduce_scatter(resolve):
-    assert resolve({"zero_optimization": {"stage": 3}}, shares_gpu=True)["zero_optimization"]["reduce_scatter"] is False
-    with pytest.raises(InputError, match="reduce_scatter is true"):
-        resolve({"zero_optimization": {"stage": 3, "reduce_scatter": True}}, shares_gpu=True)
+@pytest.mark.parametrize(
+    "asked", [{"reduce_scatter": True}, {"contiguous_gradients": False}, {"reduce_bucket_size": 99}]
+)
+def test_stage_3_on_a_shared_gpu_never_reduce_scatters(resolve, asked):
+    resolved = resolve({"zero_optimization": {"stage": 3}}, shares_gpu=True)["zero_optimization"]
+    assert {
+        "reduce_scatter": False,
+        "contiguous_gradients": True,
+        "reduce_bucket_size": 5000,
+    }.items() <= resolved.items()
+    with pytest.raises(InputError, match=f"{next(iter(asked))} is .* on a shared GPU"):
+        resolve({"zero_optimization": {"stage": 3, **asked}}, shares_gpu=True)
 
 
 def test_ranks_that_share_a_gpu_are_refused_unless_allowed():

@@ -18,6 +18,7 @@ from helpers import (
     same_bytes,
     saved,
     write_jsonl,
+    write_model,
 )
 from peft import LoraConfig, get_peft_model
 
@@ -201,6 +202,17 @@ def test_tuning_deepspeed_leaves_the_gradient_as_it_is(configure, tmp_path, stag
     assert [row["logprob_gap"] for row in metrics_of(tmp_path / "run")] == [0, 0]
     given = json.loads((tmp_path / "run" / "ds_config.json").read_text())["zero_optimization"]
     assert options.items() <= given.items()
+
+
+@pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3"])
+def test_a_parameter_larger_than_the_default_bucket_is_reduced_like_the_others(configure, tmp_path, backend):
+    """As a real model's embedding is. DeepSpeed has other code for it."""
+    model = write_model(tmp_path / "model", "llama", vocab_size=701, tie_word_embeddings=True)
+    config = configure(backend, model__path=model, run__updates=1, **RAW_GRADIENT)
+    run_training(config, 2)
+    plain = plain_model_at(config, 0)
+    plain_loss(plain, config, 1).backward()
+    assert relative_error(saved(config.run.output_dir, "exp_avg"), gradients(plain)) < 1e-5
 
 
 def train_with_a_nan_on_rank_1_in_update_2(config):

@@ -30,6 +30,13 @@ class ModelSource:
         return min(len(self.tokenizer), self.config.vocab_size)
 
     @property
+    def largest_parameter(self) -> int:
+        """In elements."""
+        config = self.config
+        queries = config.num_attention_heads * (getattr(config, "head_dim", None) or 0)
+        return config.hidden_size * max(config.vocab_size, config.intermediate_size, config.hidden_size, queries)
+
+    @property
     def context(self) -> int:
         rotary = self.config.rope_parameters
         stretched = (

@@ -54,7 +54,7 @@ class _Fixed(NamedTuple):
     given: bool = True  # whether DeepSpeed is told, or only the user's value checked
 
 
-def _fixed(config: Config, stage: int, world_size: int, shares_gpu: bool) -> dict[str, _Fixed]:
+def _fixed(config: Config, stage: int, world_size: int) -> dict[str, _Fixed]:
     trainer = config.trainer
     batch = "rollout.prompts, rollout.samples and trainer.microbatch_tokens set the batch"
     exact = "gradients must be an exact float32 SUM"
@@ -95,12 +95,22 @@ def _fixed(config: Config, stage: int, world_size: int, shares_gpu: bool) -> dic
         ("scheduler.params.total_num_steps", "run.updates", config.run.updates),
     ]:
         fixed[key] = _Fixed(value, f"it must equal {setting}", given=False)
-    if shares_gpu and stage == 3:
-        fixed[ZERO + "reduce_scatter"] = _Fixed(False, "over gloo, stage 3 reduces GPU tensors wrongly with it")
     return fixed
 
 
-def resolve_ds_config(config: Config, hidden_size: int, world_size: int, shares_gpu: bool) -> dict[str, Any]:
+def _fixed_on_a_shared_gpu(bucket: int) -> dict[str, _Fixed]:
+    """Stage 3's reduce-scatter of GPU tensors over gloo is silently wrong.
+
+    It all-reduces instead only with these flags, and then only for parameters that fit in the bucket.
+    """
+    reason = "on a shared GPU, stage 3 would then reduce gradients wrongly"
+    values = {"reduce_scatter": False, "contiguous_gradients": True, "reduce_bucket_size": bucket}
+    return {ZERO + key: _Fixed(value, reason) for key, value in values.items()}
+
+
+def resolve_ds_config(
+    config: Config, hidden_size: int, largest_parameter: int, world_size: int, shares_gpu: bool
+) -> dict[str, Any]:
     """What DeepSpeed is initialised with."""
     path = config.parallel.ds_config
     assert path is not None
@@ -108,8 +118,10 @@ def resolve_ds_config(config: Config, hidden_size: int, world_size: int, shares_
     stage = given.get(ZERO + "stage")
     if isinstance(stage, bool) or stage not in (1, 2, 3):
         raise InputError(f"{path}: {ZERO}stage must be 1, 2 or 3, not {json.dumps(stage)}.")
-    fixed = _fixed(config, stage, world_size, shares_gpu)
+    fixed = _fixed(config, stage, world_size)
     layer = 16 * hidden_size**2  # about one decoder layer
+    if shares_gpu and stage == 3:
+        fixed |= _fixed_on_a_shared_gpu(max(layer, largest_parameter))
     resolved: dict[str, Any] = {ZERO + "reduce_bucket_size": layer}
     if stage == 3:
         resolved |= {

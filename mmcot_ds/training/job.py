@@ -52,7 +52,8 @@ def prepare_job(config: Config, device: torch.device, world_size: int = 1, share
         check_same_vocabulary(student, teacher)
     ds_config = None
     if config.parallel.ds_config is not None:
-        ds_config = resolve_ds_config(config, student.config.hidden_size, world_size, shares_gpu)
+        sizes = (student.config.hidden_size, student.largest_parameter)
+        ds_config = resolve_ds_config(config, *sizes, world_size, shares_gpu)
     context = min(student.context, (teacher or student).context)
     if config.rollout.max_text_tokens >= context:
         raise InputError(f"rollout.max_text_tokens leaves no room for a prompt in a context of {context} tokens.")
