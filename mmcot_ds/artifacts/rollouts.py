@@ -32,6 +32,7 @@ def readable(groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> list[dict
 
 def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> None:
     if groups:
+        part.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(part.with_suffix(".jsonl"), "".join(map(json_line, readable(groups, verdicts))))
 
 

@@ -38,6 +38,9 @@ class RunDirectory:
     def rollouts(self, update: int) -> Path:
         return self.path / "rollouts" / f"update-{update:06d}"
 
+    def eval_samples(self, update: int) -> Path:
+        return self.path / "eval" / f"update-{update:06d}"
+
     def checkpoint(self, update: int) -> Path:
         return self.path / "checkpoints" / f"update-{update:06d}"
 
@@ -98,9 +101,10 @@ class RunDirectory:
             (self.path / name).unlink(missing_ok=True)
         if ds_config is not None:
             write_atomically(self.path / "ds_config.json", json.dumps(ds_config, indent=2))
-        for update, folder in _by_update(self.path / "rollouts").items():
-            if update > done:
-                shutil.rmtree(folder)
+        for samples in ("rollouts", "eval"):
+            for update, folder in _by_update(self.path / samples).items():
+                if update > done or not done:
+                    shutil.rmtree(folder)
         for log in (self.metrics, self.evaluations):
             if log.exists():
                 *lines, _ = log.read_text(encoding="utf-8").split("\n")  # a line without an end was cut by a crash

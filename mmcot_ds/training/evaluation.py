@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
 import torch
 
+from mmcot_ds.artifacts import rollouts
 from mmcot_ds.objectives.components import Outcome
 from mmcot_ds.rollout.engine import RolloutBatch
 from mmcot_ds.training.exchange import Groups, outcomes_of, restore_order, share_outcomes
@@ -17,20 +19,25 @@ from mmcot_ds.training.trainer import Trainer
 Part = tuple[int, float, int]  # a group, a sum, and how many things were summed
 
 
-def evaluate(trainer: Trainer, held_out: Split) -> Metrics:
-    """Every evaluation of a run uses the same noise, so that differences between them come from the weights."""
+def evaluate(trainer: Trainer, held_out: Split, part: Path) -> Metrics:
+    """Writes this rank's samples to `part`.
+
+    Every evaluation of a run uses the same noise, so that differences between them come from the weights.
+    """
     config, context, ids = trainer.job.config, trainer.context, held_out.prompts.ids
     batch = RolloutBatch(list(range(len(ids))), ids, config.eval.samples, ("eval", config.run.seed))
     trainer.sampler.gather()
     groups = restore_order(trainer.sampler.sample(batch), batch, context)
-    own = outcomes_of(groups, held_out.judge.judge(groups), config.grpo)
+    verdicts = held_out.judge.judge(groups)
+    rollouts.store_verdicts(part, groups, verdicts)
+    own = outcomes_of(groups, verdicts, config.grpo)
     outcomes = share_outcomes(own, context)
     metrics = sample_metrics(outcomes)
     if "reward" in metrics:
         _, metrics["reward_stderr"] = mean_and_error((o.group, o.reward, 1) for o in outcomes if o.reward is not None)
     if trainer.job.teacher is not None:
-        parts = sorted(tuple(part) for rank in context.share(_divergences(trainer, groups, own)) for part in rank)
-        metrics["kl"], metrics["kl_stderr"] = mean_and_error(parts)
+        sums = sorted(tuple(entry) for rank in context.share(_divergences(trainer, groups, own)) for entry in rank)
+        metrics["kl"], metrics["kl_stderr"] = mean_and_error(sums)
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 

@@ -63,20 +63,21 @@ def train(config: Config) -> Path:
 
 def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: int) -> None:
     job, context, config = trainer.job, trainer.context, trainer.job.config
+    rank = f"rank-{context.rank:05d}"
     if job.eval is not None and not done:
-        baseline = evaluate(trainer, job.eval)
+        baseline = evaluate(trainer, job.eval, run.eval_samples(0) / rank)
         if tracker:
             tracker.log_evaluation(0, baseline)
     alerts = Alerts(context.world_size)
     for update in range(done + 1, config.run.updates + 1):
         start, timed = time.perf_counter(), Stopwatch(context.device)
-        part = run.rollouts(update) / f"rank-{context.rank:05d}"
+        part = run.rollouts(update) / rank
         result = trainer.update(update, partial(rollouts.store, part))
         rollouts.store_verdicts(part, result.groups, result.verdicts)
         evaluation: Metrics = {}
         if job.eval is not None and _is_due(update, config.eval.every, config):
             with timed("eval"):
-                evaluation = evaluate(trainer, job.eval)
+                evaluation = evaluate(trainer, job.eval, run.eval_samples(update) / rank)
         memory = max(context.share(peak_memory_gib(context.device)))
         if tracker:
             cost = timed.times | {"time/update": time.perf_counter() - start, "peak_memory_gib": memory}
