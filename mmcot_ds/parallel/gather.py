@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from mmcot_ds.parallel.backend import Backend
 from mmcot_ds.parallel.context import ProcessContext
 
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in torch 2.11
+
 
 class WeightGatherer:
     """Fills the parameters of `target`, in place so that CUDA graphs stay valid.
@@ -40,7 +42,7 @@ class WeightGatherer:
             if world_size == 1:
                 continue
             if chunked:
-                dist.all_gather_into_tensor(flat, flat[rank * chunk : (rank + 1) * chunk])
+                _all_gather(flat, flat[rank * chunk : (rank + 1) * chunk])
             else:
                 for owner, (start, count) in enumerate(spans):
                     if count:

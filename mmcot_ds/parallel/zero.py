@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # It calls collectives by names that torch 2.13 deprecates, which the user can do nothing about.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
