@@ -65,8 +65,8 @@ def test_every_mode_gives_the_bits_of_a_plain_process(
         assert case["gradient_error"] < 1e-5
         if case["mode"].startswith("static"):
             assert case["producers"] == sorted(case["producers"]) and len(set(case["producers"])) == case["world_size"]
-    shared = [case["producers"] for case in report["cases"] if "dynamic" in case["mode"] and case["world_size"] > 1]
-    assert all(ranks != sorted(ranks) or len(set(ranks)) == 1 for ranks in shared)
+    for static, dynamic in zip(report["cases"][1::3], report["cases"][2::3], strict=True):
+        assert (dynamic["producers"] != static["producers"]) == (static["world_size"] > 1)
 
 
 def seeded_by_rank(*arguments):

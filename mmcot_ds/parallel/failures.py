@@ -24,7 +24,7 @@ def describe(error: BaseException) -> str:
     return f"Rank {os.environ.get('RANK', 0)} failed:\n{trace}"
 
 
-def run_or_exit(action: Callable[[], None]) -> None:
+def run_or_exit(action: Callable[[], object]) -> None:
     """Runs one rank's work. Bad input exits with status 2 and any other error with 1."""
     try:
         action()

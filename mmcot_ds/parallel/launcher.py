@@ -16,7 +16,7 @@ from mmcot_ds.parallel.failures import run_or_exit
 
 
 def launch(
-    action: Callable[[], None],
+    action: Callable[[], object],
     world_size: int,
     *,
     environment: Mapping[str, str] | None = None,
@@ -63,7 +63,7 @@ def launch(
         del store
 
 
-def _rank(action: Callable[[], None], environment: dict[str, str], log: Path | None) -> None:
+def _rank(action: Callable[[], object], environment: dict[str, str], log: Path | None) -> None:
     import torch
 
     os.environ.clear()
