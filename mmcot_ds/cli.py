@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,6 +37,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     demo.add_argument("--output-dir", "--output_dir", default="runs/demo", metavar="D")
     demo.set_defaults(action=_train, config=None, ds_config=None, overrides=[], nproc=1)
 
+    evaluate = command("eval", "Measure the student, and the teacher with and without its privileged context.")
+    _add_job_arguments(evaluate, "a run, whose last checkpoint is the student; also as the first argument")
+    evaluate.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
+    evaluate.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
+    evaluate.set_defaults(action=_eval)
+
     verify = command("verify", "Check that rollouts and gradients don't depend on scheduling or sharding.")
     _add_job_arguments(verify, "default: runs/verify")
     verify.add_argument("--backends", type=_names, metavar="B,B", help="from zero1,zero2,zero3,fsdp2; default: all")
@@ -52,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, rest = parser.parse_known_args(argv)
     # argparse takes only one run of positional arguments, and overrides may stand between the flags.
     for word in rest:
-        if word.startswith("-") or args.command not in ("train", "verify"):
+        if word.startswith("-") or args.command not in ("train", "eval", "verify"):
             flags = commands.choices[args.command]._option_string_actions
             parser.error(f"unknown argument '{word}'. {suggest(word.partition('=')[0], flags)}")
         args.overrides.append(word)
@@ -61,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
-    parser.add_argument("--config", metavar="C", help="a YAML file, or a recipe: grpo, opd; default: a toy task")
+    recipes = "grpo, opd, opd-privileged, hybrid"
+    parser.add_argument("--config", metavar="C", help=f"a YAML file, or a recipe: {recipes}; default: a toy task")
     parser.add_argument("--ds_config", "--ds-config", metavar="F", help="a DeepSpeed config, which selects ZeRO")
     parser.add_argument("--output-dir", "--output_dir", metavar="D", help=output_help)
     parser.add_argument("overrides", nargs="*", metavar="a.b=value", help="settings, applied over the config")
@@ -93,17 +100,39 @@ def _refuse_launcher(subject: str) -> None:
         raise InputError(f"{subject} starts its own ranks, so it can't be used under deepspeed or torchrun.")
 
 
-def _train(args: argparse.Namespace) -> None:
-    config = _config(args)
-    from mmcot_ds.training.run import train
-
-    if args.nproc == 1:
-        train(config)
+def _on_ranks(action: Callable[[], object], nproc: int) -> None:
+    if nproc == 1:
+        action()
         return
     _refuse_launcher("--nproc")
     from mmcot_ds.parallel.launcher import launch
 
-    sys.exit(launch(partial(train, config), args.nproc))
+    sys.exit(launch(action, nproc))
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = _config(args)
+    from mmcot_ds.training.run import train
+
+    _on_ranks(partial(train, config), args.nproc)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from mmcot_ds.artifacts.run_directory import RunDirectory
+
+    if args.overrides and "=" not in args.overrides[0] and args.output_dir is None:
+        args.output_dir = args.overrides.pop(0)
+    run = None if args.output_dir is None else RunDirectory(Path(args.output_dir).expanduser())
+    if run is not None:
+        run.record()
+        args.config = args.config or run.path / "config.yaml"
+    if args.json is not None and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
+        raise InputError(f"--json: can't write the file '{args.json}'.")
+    args.overrides.insert(0, "data.train=unused")
+    config = _config(args)
+    from mmcot_ds.training.comparison import compare
+
+    _on_ranks(partial(compare, config, run, args.json), args.nproc)
 
 
 def _verify(args: argparse.Namespace) -> None:

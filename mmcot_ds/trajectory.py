@@ -45,6 +45,16 @@ class Trajectory:
     stop_reason: StopReason
 
     @property
+    def key(self) -> tuple[int, int]:
+        """Its place in the batch."""
+        return self.group, self.sample
+
+    @property
+    def actions(self) -> dict[str, int]:
+        """How many were sampled, in each modality."""
+        return {"text": len(self.text_old_log_probs)}
+
+    @property
     def valid(self) -> bool:
         """Whether the model ended the response by itself."""
         return self.stop_reason == "eos"
@@ -88,6 +98,9 @@ class Trajectory:
         return torch.cat(parts) if parts else torch.empty(0, 0)
 
 
+Groups = list[list[Trajectory]]
+
+
 def draws(trajectory: Trajectory) -> dict[str, Tensor]:
     """Everything that is promised to be bit-identical."""
     names = ("input_ids", "text_old_log_probs", "sampled_visual_codes", "visual_old_factor_log_probs")
@@ -107,12 +120,14 @@ def serialize(trajectories: list[Trajectory]) -> bytes:
     """A safetensors file, laid out as docs/run-directory.md describes. It serves for storage and between ranks."""
     kinds = {cls: kind for kind, cls in _BLOCK_KINDS.items()}
     tensors, index = {}, []
+    prompts: dict[bytes, int] = {}
     for i, trajectory in enumerate(trajectories):
-        tensors[f"prompt.{trajectory.group}"] = trajectory.prompt_ids
+        prompt = prompts.setdefault(trajectory.prompt_ids.numpy().tobytes(), len(prompts))
+        tensors[f"prompt.{prompt}"] = trajectory.prompt_ids
         for j, block in enumerate(trajectory.blocks):
             tensors |= {f"{i}.{j}.{field.name}": getattr(block, field.name) for field in fields(block)}
         entry = {name: getattr(trajectory, name) for name in ("prompt_index", "group", "sample", "stop_reason")}
-        index.append(entry | {"blocks": [kinds[type(block)] for block in trajectory.blocks]})
+        index.append(entry | {"prompt": prompt, "blocks": [kinds[type(block)] for block in trajectory.blocks]})
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
     return safetensors.torch.save({name: tensor.clone() for name, tensor in tensors.items()})
 
@@ -123,5 +138,5 @@ def deserialize(data: bytes) -> list[Trajectory]:
     for i, entry in enumerate(json.loads(tensors["index"].numpy().tobytes())):
         classes = [_BLOCK_KINDS[kind] for kind in entry.pop("blocks")]
         blocks = tuple(cls(*(tensors[f"{i}.{j}.{f.name}"] for f in fields(cls))) for j, cls in enumerate(classes))
-        trajectories.append(Trajectory(prompt_ids=tensors[f"prompt.{entry['group']}"], blocks=blocks, **entry))
+        trajectories.append(Trajectory(prompt_ids=tensors[f"prompt.{entry.pop('prompt')}"], blocks=blocks, **entry))
     return trajectories

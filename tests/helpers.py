@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from mmcot_ds.parallel.launcher import launch
 
 ROOT = Path(__file__).parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # AdamW's first moment is then the gradient
 BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
 TOKENS = ["<|endoftext|>", "<|end|>", "<|turn|>", *"0123456789abcdefgh+=?", "Ġ", "Ċ", "ab"]
 VOCABULARY = len(TOKENS)
@@ -25,6 +27,7 @@ TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m['content'] }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>\n{% endif %}"
 )
+ROUTED = {name: load_config(name, ["model.path=m", "data.train=d"]).loss for name in ("opd-privileged", "hybrid")}
 REWARDS = """
 import zlib
 
@@ -36,6 +39,15 @@ def patchy(completion_ids):
 
 def silent(completions):
     return [None] * len(completions)
+
+def first_row_wrong(answer):
+    return [float(a != "0") for a in answer]
+
+def all_correct(completion_ids):
+    return [1 + score for score in varied(completion_ids)]
+
+def with_feedback(completion_ids):
+    return [{"score": s, "feedback": f"{s:.3f}"[2:] if i else None} for i, s in enumerate(varied(completion_ids))]
 
 def constant(completions):
     return [0.1] * len(completions)
@@ -115,7 +127,10 @@ def small_settings(assets, output, backend="fsdp2", family="llama", objective="g
     }
     if backend != "fsdp2":
         settings["parallel.ds_config"] = str(ROOT / "ds_configs" / f"{backend}.json")
-    if objective != "grpo":
+    if objective in ROUTED:  # the tiny tokenizer lacks the letters of the default template
+        settings |= {"loss": ROUTED[objective], "routing.mode": "privileged_wrong", "routing.threshold": 0.5}
+        settings["teacher.template"] = "{prompt} a={answer}"
+    elif objective != "grpo":
         settings["teacher.path"] = str(assets / "teacher")
         settings["loss"] = {"opd/all/text": 0.5} | ({"grpo/all/text": 2.0} if objective == "both" else {})
     return settings | {key.replace("__", "."): value for key, value in changes.items()}
@@ -162,6 +177,13 @@ def metrics_of(run):
     return read_jsonl(Path(run) / "metrics.jsonl")
 
 
+def verdicts_of(run, update):
+    folder = Path(run) / "rollouts" / f"update-{update:06d}"
+    return sorted(
+        (row for file in folder.glob("*.jsonl") for row in read_jsonl(file)), key=itemgetter("group", "sample")
+    )
+
+
 def saved(run, kind="master", update=None):
     """A checkpoint's whole tensors, by parameter name."""
     directory = RunDirectory(Path(run))
@@ -199,6 +221,19 @@ def plain_policy(path, dtype="float32", **model):
     for parameter in policy.parameters():
         parameter.data = parameter.data.to(DEVICE, policy.dtype, copy=True)
     return policy, source
+
+
+def scorer(vocabulary=VOCABULARY, temperature=1.0):
+    from mmcot_ds.training.scoring import Scorer
+
+    return Scorer(vocabulary, load_config(None, {"rollout.temperature": temperature}), DEVICE)
+
+
+def outcome(group=0, sample=0, prompt=3, length=5, advantage=1.0, route="correct", teaching="plain", reward=1.0):
+    from mmcot_ds.objectives.routing import Outcome
+
+    actions, rewards = {"text": length}, {"first": reward}
+    return Outcome(group, sample, prompt, length, actions, "eos", rewards, reward, advantage, route, teaching)
 
 
 def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **rollout):

@@ -1,12 +1,28 @@
 """The objectives written plainly on unmodified transformers, one sequence at a time. None of our code computes here."""
 
 import torch
-from helpers import VOCABULARY
+from helpers import VOCABULARY, saved
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 
 def stock_model(path, dtype=torch.float64):
     return AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
+
+
+def plain_model_at(config, update, kind="master"):
+    """transformers and PEFT in float64, with the weights that the run had after `update`."""
+    model = stock_model(config.model.path)
+    if lora := config.model.lora.rank:
+        alpha = config.model.lora.alpha or lora
+        get_peft_model(model, LoraConfig(r=lora, lora_alpha=alpha, target_modules="all-linear"))
+    if update:
+        assert not model.load_state_dict(saved(config.run.output_dir, kind, update), strict=False).unexpected_keys
+    return model.double()
+
+
+def gradients(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def distributions(model, trajectory, temperature=1.0):

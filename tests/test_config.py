@@ -6,7 +6,8 @@ from helpers import ROOT
 from mmcot_ds import InputError, load_config
 from mmcot_ds.config.loader import flatten
 from mmcot_ds.config.schema import LOSS_COMPONENTS
-from mmcot_ds.objectives.components import COMPONENTS
+from mmcot_ds.config.trainable import check_trainable
+from mmcot_ds.objectives.components import build_components
 
 REQUIRED = ["model.path=m", "data.train=d.jsonl"]
 
@@ -49,9 +50,15 @@ def test_overrides(override, value):
         ("model.lora.targets=qproj", "Did you mean 'q_proj'?"),
         ("loss.grpo/all/txt=1", "Did you mean 'grpo/all/text'?"),
         ("loss.grpo/all/text=0", "nothing to learn from"),
-        ("loss.opd/all/text=1", "OPD needs a teacher"),
-        ("teacher.path=t", "nothing uses it"),
-        ("reward.functions=[]", "GRPO needs a reward"),
+        ("teacher.template={answer}", "must contain {prompt}"),
+        ("teacher.template={prompt} ", "nothing to show the teacher"),
+        (r"teacher.template={prompt} \boxed{}", "Write a literal brace twice"),
+        ("teacher.template={prompt} {answer", "a brace has no partner"),
+        ("teacher.template={prompt} {answer!r}", "a name and nothing else"),
+        ("teacher={path: t, weights: average}", "teacher.path must be unset"),
+        ("opd={top_k: 5, divergence: sampled_reverse_kl}", "opd.top_k doesn't apply"),
+        ("opd={top_k: 1, top_k_tail: false}", "always zero"),
+        ("grpo.variant=drgrpo", "Did you mean 'dr_grpo'?"),
         ("reward.weights=[1,2]", "2 reward.weights for 1 reward.functions"),
         ("reward.format_pattern=(", "not a regular expression"),
     ],
@@ -59,6 +66,29 @@ def test_overrides(override, value):
 def test_a_bad_override_is_named(override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load_config("grpo", [*REQUIRED, override])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("grpo", ["reward.functions=[]"], "GRPO needs a reward"),
+        ("grpo", ["teacher.path=t"], "nothing uses it"),
+        ("grpo", ["teacher.weights=average"], "nothing uses it"),
+        ("grpo", ["routing.mode=privileged_wrong"], "nothing distils the wrong route"),
+        ("grpo", ["trainer.steps_per_batch=65"], "more than the batch's 64 samples"),
+        ("grpo", ["loss.opd/all/text=1", "teacher.weights=current"], "a teacher that differs from the student"),
+        ("opd", [], "a teacher that differs from the student"),
+        ("opd", ["teacher.path=t", "grpo.kl_weight=1"], "no grpo component has a weight"),
+        ("opd", ["teacher.path=t", "teacher.template={prompt} {answer}"], "no teacher sees it"),
+        ("opd", ["routing.mode=privileged_wrong"], "Routing by verdict needs a reward"),
+        ("hybrid", ["teacher.template={prompt} {feedback}"], "no built-in reward gives any"),
+        ("hybrid", ["teacher.template={prompt} {sibling}", "rollout.samples=1"], "rollout.samples of 2 or more"),
+        ("opd-privileged", ["loss.opd/wrong/text=0", "loss.opd/correct/text=0"], "nothing to learn from"),
+    ],
+)
+def test_settings_that_do_not_train_as_meant_are_refused(recipe, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        check_trainable(load_config(recipe, [*REQUIRED, *overrides]))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -98,14 +128,18 @@ def test_naming_a_model_without_a_config_does_not_inherit_the_toy_settings():
     assert load_config().model.path == "builtin:toy"
 
 
-def test_the_examples_load():
-    assert [load_config(path).uses(path.stem) for path in (ROOT / "examples").rglob("*.yaml")] == [True, True]
+def test_the_examples_are_trainable():
+    configs = [load_config(path) for path in (ROOT / "examples").rglob("*.yaml")]
+    assert len(configs) >= 4
+    for config in configs:
+        check_trainable(config)
 
 
-def test_the_schema_lists_the_components_that_exist():
-    assert tuple(COMPONENTS) == LOSS_COMPONENTS
+def test_the_schema_lists_only_components_that_exist():
+    config = load_config(None, {"loss": dict.fromkeys(LOSS_COMPONENTS, 1)})
+    assert tuple(component.name for component in build_components(config)) == LOSS_COMPONENTS
 
 
 def test_the_manual_lists_every_key_and_no_other():
     documented = re.findall(r"^\| `([a-z]+\.[^`]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    assert set(documented) == {*flatten(load_config()), *(f"loss.{name}" for name in LOSS_COMPONENTS)}
+    assert set(documented) == {key for key in flatten(load_config()) if "/" not in key} | {"loss.<component>"}

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from mmcot_ds import InputError
 from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data.order import choose_rows
-from mmcot_ds.data.prompts import tokenize
+from mmcot_ds.data.prompts import Encoder
 from mmcot_ds.data.rows import read_rows
 from mmcot_ds.rewards.builtin import final_number
 
@@ -66,7 +66,7 @@ def render(assets, tmp_path):
 
     def run(prompt, room=100, **settings):
         rows = read_rows(str(write_jsonl(tmp_path / "d.jsonl", [{"prompt": prompt}])), "data.train")
-        return tokenizer.decode(tokenize(rows, tokenizer, DataConfig(train="d", **settings), room).ids[0])
+        return tokenizer.decode(Encoder(tokenizer, DataConfig(train="d", **settings), room).encode_all(rows)[0])
 
     return run
 

@@ -26,6 +26,7 @@ from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rollout import engine
 from mmcot_ds.training import scoring, trainer
 from mmcot_ds.training.job import prepare_job
+from mmcot_ds.training.loaded import load_models
 from mmcot_ds.trajectory import digest
 from mmcot_ds.verify import driver, workers
 
@@ -47,6 +48,8 @@ def verify(assets, output, *flags, **settings):
         ("zero2,fsdp2", "2", "float32", 0, "llama", "both"),
         ("zero3,fsdp2", "2", "bfloat16", 3, "qwen2", "both"),
         ("zero1", "3", "float32", 3, "qwen2", "grpo"),
+        ("zero3,fsdp2", "3", "float32", 0, "llama", "opd-privileged"),
+        ("zero3,fsdp2", "2", "bfloat16", 3, "qwen3", "hybrid"),
     ],
 )
 def test_every_mode_gives_the_bits_of_a_plain_process(
@@ -91,16 +94,9 @@ def one_bit_flipped(*arguments):
 def mean_on_each_rank(*arguments):
     real = trainer.accumulate
 
-    def accumulate(plan, groups, components, scorer, backend, context):
-        own = sum(o.text_tokens for batch in plan.dealt_to(context.rank, context.world_size) for o in batch)
-        return real(
-            replace(plan, counts={"grpo/all/text": own * context.world_size}),
-            groups,
-            components,
-            scorer,
-            backend,
-            context,
-        )
+    def accumulate(plan, rounds, *rest):
+        own = sum(outcome.actions["text"] for work in rounds for outcome in work.outcomes)
+        real(replace(plan, denominators={"grpo/all/text": own * int(os.environ["WORLD_SIZE"])}), rounds, *rest)
 
     trainer.accumulate = accumulate
     workers.run_case(*arguments)
@@ -221,7 +217,7 @@ class WeightCasts(TorchDispatchMode):
 def count_casts(config, file):
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device)
-        subject = trainer.Trainer(job, trainer.load_models(job, context.device), context)
+        subject = trainer.Trainer(job, load_models(job, context.device), context)
         sampler, counts, steps = subject.sampler, [], []
         masters = [shard.master for shard in subject.backend.shards()]
         sampler.policy.model.layers[0].register_forward_hook(lambda *_: steps.append(1))

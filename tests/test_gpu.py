@@ -18,11 +18,11 @@ from helpers import (
     relative_error,
     run_training,
     same_bytes,
+    scorer,
     write_jsonl,
     write_tokenizer,
 )
 
-from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.verify.driver import verify
 
 pytestmark = [pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU"), pytest.mark.timeout(900)]
@@ -76,7 +76,7 @@ def ours(large, dtype, trajectories, weights):
     names, parameters = zip(*policy.named_parameters(), strict=True)
     logits, gradients = [], []
     for _ in range(2):
-        log_probs = Scorer(VOCABULARY, 1.0, None, DEVICE).score(policy, trajectories).log_probs
+        log_probs = scorer(VOCABULARY).score(policy, trajectories).log_probs
         gradients.append(dict(zip(names, torch.autograd.grad(log_probs @ weights, parameters), strict=True)))
     assert same_bytes(*gradients), "a backward pass run twice must give the same bits"
 
@@ -84,7 +84,7 @@ def ours(large, dtype, trajectories, weights):
         return policy(batch, lambda chunk, rows: logits.append(chunk) or reducer(chunk, rows))
 
     with torch.no_grad():
-        Scorer(VOCABULARY, 1.0, None, DEVICE).score(keep_logits, trajectories)
+        scorer(VOCABULARY).score(keep_logits, trajectories)
     return torch.cat(logits), gradients[0]
 
 

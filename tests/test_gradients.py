@@ -3,49 +3,42 @@
 import json
 import math
 from functools import partial
-from pathlib import Path
 
 import pytest
 import reference
 import torch
 from helpers import (
     BACKENDS,
+    RAW_GRADIENT,
     metrics_of,
-    read_jsonl,
     relative_error,
     run_ranks,
     run_training,
     same_bytes,
     saved,
+    verdicts_of,
     write_jsonl,
     write_model,
 )
-from peft import LoraConfig, get_peft_model
+from reference import gradients, plain_model_at
 
 from mmcot_ds import TextBlock, Trajectory, load_rollouts, train
 from mmcot_ds.objectives import components
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rewards.judge import Verdict
-from mmcot_ds.training.exchange import outcomes_of
 from mmcot_ds.training.job import prepare_job
+from mmcot_ds.training.judging import route
+from mmcot_ds.training.loaded import load_models
 from mmcot_ds.training.plan import StepPlan
-from mmcot_ds.training.step import accumulate
-from mmcot_ds.training.trainer import Trainer, load_models
-
-RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # AdamW's first moment is then the gradient
-
-
-def rewards_of(run, update):
-    rows = [
-        row for file in (Path(run) / "rollouts" / f"update-{update:06d}").glob("*.jsonl") for row in read_jsonl(file)
-    ]
-    return [row["reward"] for row in sorted(rows, key=lambda row: (row["group"], row["sample"]))]
+from mmcot_ds.training.step import Tally, accumulate
+from mmcot_ds.training.trainer import Trainer
+from mmcot_ds.training.work import assemble
 
 
 def plain_loss(model, config, update):
     trajectories, loss = load_rollouts(config.run.output_dir, update), 0
     if config.uses("grpo"):
-        rewards = rewards_of(config.run.output_dir, update)
+        rewards = [row["reward"] for row in verdicts_of(config.run.output_dir, update)]
         loss += config.loss["grpo/all/text"] * reference.grpo_loss(
             model, trajectories, rewards, config.rollout.temperature
         )
@@ -53,20 +46,6 @@ def plain_loss(model, config, update):
         teacher = reference.stock_model(config.teacher.path)
         loss += config.loss["opd/all/text"] * reference.opd_loss(model, teacher, trajectories)
     return loss
-
-
-def plain_model_at(config, update):
-    """transformers and PEFT in float64, with the weights that the run had after `update`."""
-    model = reference.stock_model(config.model.path)
-    if lora := config.model.lora.rank:
-        get_peft_model(model, LoraConfig(r=lora, lora_alpha=config.model.lora.alpha, target_modules="all-linear"))
-    if update:
-        assert not model.load_state_dict(saved(config.run.output_dir, update=update), strict=False).unexpected_keys
-    return model.double()
-
-
-def gradients(model):
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 @pytest.mark.parametrize(
@@ -146,15 +125,14 @@ def step_under_every_split(config):
     model = reference.stock_model(config.model.path)
     trajectories = uneven_trajectories(model)
     reference.grpo_loss(model, trajectories, REWARDS).backward()
-    outcomes = outcomes_of([trajectories], [[Verdict("", {}, reward) for reward in REWARDS]], config.grpo)
+    outcomes, _ = route([trajectories], [[Verdict("", {}, reward, "invalid") for reward in REWARDS]], config)
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         trainer = Trainer(job, load_models(job, context.device), context)
         for split in SPLITS:  # the last gives the ranks 3 and 1
             plan = StepPlan({"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split])
-            accumulate(
-                plan, [trajectories] * context.is_main, trainer.components, trainer.scorer, trainer.backend, context
-            )
+            (rounds,) = assemble([plan.dealt_to(context.rank, 2)], trajectories, [], trainer.components)
+            accumulate(plan, rounds, trainer.components, trainer.scorer, trainer.backend, Tally())
             trainer.backend.step(lr=0.0)
             shards, expected = trainer.backend.shards(), gradients(model)
             wanted = {s.name: expected[s.name].flatten()[s.start : s.start + len(s.master)] for s in shards}
@@ -216,7 +194,7 @@ def test_a_parameter_larger_than_the_default_bucket_is_reduced_like_the_others(c
 
 
 def train_with_a_nan_on_rank_1_in_update_2(config):
-    real_term, real_update, now = components.GrpoText.term, Trainer.update, []
+    real_term, real_update, now = components.Grpo._term, Trainer.update, []
 
     def update(self, number, *rest):
         now[:] = [number, self.context.rank]
@@ -226,7 +204,7 @@ def train_with_a_nan_on_rank_1_in_update_2(config):
         found = real_term(*arguments)
         return components.Term(found.loss * (math.nan if now == [2, 1] else 1), found.statistics)
 
-    components.GrpoText.term, Trainer.update = term, update
+    components.Grpo._term, Trainer.update = term, update
     train(config)
 
 
@@ -257,7 +235,7 @@ def test_parameters_that_no_rank_used_are_not_stepped(configure, tmp_path, backe
         backend, data__train=data, data__shuffle=False, reward__functions=[f"{tmp_path}/reward.py:first_only"],
         trainer__weight_decay=0.1, checkpoint__every=1,
     )  # fmt: skip
-    assert "Update 2: no sample has a reward" in run_training(config, 2)
+    assert "Update 2: no loss component has a sample" in run_training(config, 2)
     run, (first, second) = config.run.output_dir, metrics_of(config.run.output_dir)
     assert first["grad_norm"] > 0
     assert (second["no_verdict"], second["count/grpo/all/text"], second["reward"], second["loss"]) == (16, 0, None, 0)

@@ -5,12 +5,19 @@ import json
 import pytest
 import reference
 import torch
-from helpers import DEVICE, TOKENS, generate, plain_policy, random_prompts, relative_error, same_bytes, write_model
+from helpers import (
+    generate,
+    plain_policy,
+    random_prompts,
+    relative_error,
+    same_bytes,
+    scorer,
+    write_model,
+)
 from safetensors.torch import load_file, save_file
 
 from mmcot_ds import InputError
 from mmcot_ds.models.source import open_model
-from mmcot_ds.training.scoring import Scorer
 
 ROTARY = {
     "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},
@@ -26,7 +33,7 @@ ROTARY = {
 
 
 def score_and_differentiate(policy, trajectories):
-    log_probs = Scorer(len(TOKENS), 1.0, None, DEVICE).score(policy, trajectories).log_probs
+    log_probs = scorer().score(policy, trajectories).log_probs
     names, parameters = zip(*policy.named_parameters(), strict=True)
     return log_probs, dict(zip(names, torch.autograd.grad(log_probs.sum(), parameters), strict=True))
 

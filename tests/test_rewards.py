@@ -59,13 +59,13 @@ def judge(assets, tmp_path):
         ids = torch.tensor([TOKENS.index(text), 1])
         return Trajectory(row, row, 0, torch.tensor([2]), (TextBlock(ids, torch.zeros(2)),), "eos")
 
-    def run(source, functions=("{file}:score",), rows=ROWS, **settings):
+    def run(source, functions=("{file}:score",), rows=ROWS, threshold=1, **settings):
         (tmp_path / "mine.py").write_text(source)
         rewards = load_rewards(
             RewardConfig(functions=[f.format(file=tmp_path / "mine.py") for f in functions], **settings)
         )
         groups = [[sample(row, "2"), sample(row, "3")] for row in range(len(rows))]
-        return Judge(rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows).judge(groups)
+        return Judge(rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows, threshold).judge(groups)
 
     return run
 
@@ -123,3 +123,23 @@ def test_a_bad_reward_is_named(judge, source, spec, message):
 def test_an_answer_that_could_never_be_matched_is_refused_by_row(judge, columns, message):
     with pytest.raises(InputError, match=f"d, line 2: .*{message}"):
         judge("", ["final_number"], rows=[ROWS[0], Row("d, line 2", "p", columns)])
+
+
+def test_the_first_reward_gives_the_verdict_and_any_may_give_feedback(judge):
+    source = """
+def score(completions, answer):
+    return [{"score": 0.5, "feedback": "close"}, 0.4] if answer[0] == "2" else [None, {"score": 0, "feedback": " "}]
+
+def style(completions):
+    return [{"score": 9, "feedback": "terse"}, 9]
+"""
+    verdicts = judge(source, ["{file}:score", "{file}:style"], threshold=0.5)
+    assert [(v.route, v.reward, v.feedback) for group in verdicts for v in group] == [
+        ("correct", 9.5, "close\nterse"), ("wrong", 9.4, None), ("no_verdict", 9, "terse"), ("wrong", 9, None),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("entry", ["{'reward': 1}", "{'score': '1'}", "{'score': 1, 'feedback': ['a']}"])
+def test_a_malformed_dict_is_refused(judge, entry):
+    with pytest.raises(InputError, match="dicts with such a 'score'"):
+        judge(f"def score(completions): return [{entry}] * 2")

@@ -5,15 +5,14 @@ import itertools
 import pytest
 import reference
 import torch
-from helpers import DEVICE, STOP_TOKENS, TOKENS, generate, plain_policy, random_prompts, same_bytes
+from helpers import DEVICE, STOP_TOKENS, TOKENS, generate, plain_policy, random_prompts, same_bytes, scorer
 
 from mmcot_ds import ImageBlock, TextBlock, Trajectory
 from mmcot_ds.config.schema import GrpoConfig, RolloutConfig
-from mmcot_ds.objectives.grpo import clipped_loss
+from mmcot_ds.objectives.grpo import policy_loss
 from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, StaticSchedule
 from mmcot_ds.training.exchange import into_groups
-from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.trajectory import deserialize, digest, serialize
 
 PROMPTS = random_prompts(1, 5, 60, 64, 65, 130)
@@ -31,7 +30,7 @@ def test_slots_and_graphs_change_no_bit_and_training_reproduces_them(assets, fam
     for slots, graphs in [(1, True), (4, False), (7, True)]:
         assert digests(generate(policy, PROMPTS, slots=slots, cuda_graphs=graphs)) == digests(first)
     for packing in (first, first[::-1], first[7:8]):
-        scores = Scorer(len(TOKENS), 1.0, None, DEVICE).score(policy, packing)
+        scores = scorer().score(policy, packing)
         assert same_bytes(scores.log_probs, scores.old_log_probs)
 
 
@@ -47,8 +46,8 @@ def test_an_engine_that_is_reused_and_grows_gives_what_a_fresh_one_does(assets):
 def test_temperature_and_top_p_give_a_ratio_of_exactly_one(assets):
     policy, _ = plain_policy(assets / "qwen2")
     trajectories = generate(policy, PROMPTS, temperature=0.7, top_p=0.8)
-    scores = Scorer(len(TOKENS), 0.7, None, DEVICE).score(policy, trajectories)
-    losses, _ = clipped_loss(scores.log_probs, scores.old_log_probs, torch.ones_like(scores.log_probs), GrpoConfig())
+    scores = scorer(temperature=0.7).score(policy, trajectories)
+    losses, _ = policy_loss(scores, torch.ones_like(scores.log_probs), GrpoConfig())
     assert (losses == -1).all()
     stock = reference.stock_model(assets / "qwen2")
     for trajectory in trajectories:
@@ -75,7 +74,7 @@ def test_head_rows_without_a_token_are_masked_alike_in_sampling_and_scoring(asse
     policy.lm_head.weight.data[len(TOKENS) :] *= 1000
     raised = generate(policy, PROMPTS)
     assert digests(raised) == digests(before)
-    scores = Scorer(len(TOKENS), 1.0, None, DEVICE).score(policy, raised)
+    scores = scorer().score(policy, raised)
     assert same_bytes(scores.log_probs, scores.old_log_probs)
 
 
@@ -91,7 +90,7 @@ def test_either_eos_ends_a_sequence_and_gets_gradient_though_one_is_also_the_pad
         assert trajectory.valid or len(body) == 13
     for stop in STOP_TOKENS:
         ended = next(t for t in trajectories if t.input_ids[-1] == stop)
-        log_probs = Scorer(len(TOKENS), 1.0, None, DEVICE).score(policy, [ended]).log_probs
+        log_probs = scorer().score(policy, [ended]).log_probs
         assert len(log_probs) == len(ended.input_ids) - ended.prompt_length
         (gradient,) = torch.autograd.grad(log_probs[-1], policy.lm_head.weight)
         assert gradient.norm(dim=1).argmax() == stop
@@ -102,7 +101,8 @@ def test_a_split_that_the_tokenizer_would_never_make_reaches_student_and_teacher
     ids = [TOKENS.index("a"), TOKENS.index("b"), TOKENS.index("c")]
     assert source.tokenizer.encode(source.tokenizer.decode(ids), add_special_tokens=False) != ids
     sent = Trajectory(0, 0, 0, PROMPTS[1], (TextBlock(torch.tensor(ids), torch.zeros(3)),), "length")
-    scores = Scorer(len(TOKENS), 1.0, teacher, DEVICE).score(student, deserialize(serialize([sent])))
+    arrived = deserialize(serialize([sent]))
+    scores = scorer().score(student, arrived, scorer().lesson(teacher, arrived))
     stock, stock_teacher = reference.stock_model(assets / "llama"), reference.stock_model(assets / "teacher")
     assert scores.log_probs.tolist() == pytest.approx(reference.log_probs(stock, sent).tolist(), abs=1e-5)
     assert scores.divergences.mean().item() == pytest.approx(

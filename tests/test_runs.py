@@ -47,7 +47,7 @@ def test_the_run_directory(configure, assets, tmp_path):
     assert (run / "COMPLETE").exists()
     assert load_config(run / "config.yaml") == config
     assert [path.name for path in sorted((run / "checkpoints").iterdir())] == ["update-000002", "update-000003"]
-    assert [(row["update"], "eval/kl" in row) for row in metrics] == [(1, False), (2, True), (3, True)]
+    assert [(row["update"], "eval/teacher_kl" in row) for row in metrics] == [(1, False), (2, True), (3, True)]
     assert [row["update"] for row in read_jsonl(run / "eval.jsonl")] == [0, 2, 3]
     held_out = [row["reward"] for file in (run / "eval" / "update-000003").iterdir() for row in read_jsonl(file)]
     assert (len(held_out), sum(held_out) / 7) == (7, pytest.approx(metrics[2]["eval/reward"]))
@@ -56,7 +56,7 @@ def test_the_run_directory(configure, assets, tmp_path):
         assert [(t.group, t.sample) for t in trajectories] == [(g, s) for g in range(4) for s in range(4)]
         actions = sum(len(t.text_old_log_probs) for t in trajectories)
         assert row["count/grpo/all/text"] == row["count/opd/all/text"] == row["logprob_gap_actions"] == actions
-        assert row["loss"] == pytest.approx(2 * row["loss/grpo/all/text"] + 0.5 * row["kl"])
+        assert row["loss"] == pytest.approx(2 * row["loss/grpo/all/text"] + 0.5 * row["teacher_kl"])
         assert row["completions/clipped_ratio"] == sum(not t.valid for t in trajectories) / 16
         assert {"time/gather", "time/rollout", "time/forward_backward", "time/step"} < row.keys()
     everything = torch.cat(
@@ -72,7 +72,7 @@ def test_opd_lowers_the_held_out_kl_and_evaluation_does_not_depend_on_the_ranks(
     run_training(configure("zero3", run__updates=12, **settings), 2)
     run_training(configure(run__updates=1, run__output_dir=tmp_path / "single", **settings))
     before, after = read_jsonl(tmp_path / "run" / "eval.jsonl")
-    assert after["eval/kl"] < before["eval/kl"] - 3 * before["eval/kl_stderr"]
+    assert after["eval/teacher_kl"] < before["eval/teacher_kl"] - 3 * before["eval/teacher_kl_stderr"]
     assert read_jsonl(tmp_path / "single" / "eval.jsonl")[0] == before
 
 
@@ -136,9 +136,18 @@ def crash_in_update_4(config):
     train(config)
 
 
-@pytest.mark.parametrize(("backend", "lora"), [("zero1", 2), ("zero2", 0), ("zero3", 0), ("fsdp2", 0)])
-def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(configure, tmp_path, backend, lora):
-    settings = {"objective": "both", "model__dtype": "bfloat16", "model__lora__rank": lora, "run__updates": 4}
+@pytest.mark.parametrize(
+    ("backend", "changes"),
+    [
+        ("zero1", {"objective": "both", "model__lora__rank": 2}),
+        ("zero2", {"objective": "both", "trainer__steps_per_batch": 2, "trainer__schedule": "cosine"}),
+        ("zero3", {"objective": "hybrid", "teacher__weights": "average", "teacher__average_decay": 0.7}),
+        ("fsdp2", {"objective": "hybrid"}),
+    ],
+)
+def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(configure, tmp_path, backend, changes):
+    """And with its metrics: the teacher and the reference must not be copied from the resumed weights."""
+    settings = {"model__dtype": "bfloat16", "run__updates": 4, "grpo__kl_weight": 0.1, **changes}
     config, run, unbroken = configure(backend, checkpoint__every=2, **settings), tmp_path / "run", tmp_path / "unbroken"
     run_training(configure(backend, run__output_dir=unbroken, **settings), 2)
     run_training(config, 2, expect=1, action=crash_in_update_4)
@@ -147,6 +156,7 @@ def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(co
     assert "Resuming after update 2" in run_training(config, 2)
     assert all(same_bytes(saved(run, kind), saved(unbroken, kind)) for kind in ("master", "exp_avg", "exp_avg_sq"))
     assert untimed(run) == untimed(unbroken)
+    assert untimed(run)[2]["kl"] > 0
     assert RunDirectory(run).record()["id"] == run_id
 
 
@@ -214,7 +224,7 @@ def test_wandb_gets_the_config_the_metrics_and_a_table_of_samples(configure, ass
     assert all(row.items() <= logged.items() for row, logged in zip(metrics_of(run), history[1:], strict=True))
     table = json.loads(next(run.glob("wandb/*/files/media/table/samples_1_*")).read_text())
     first = read_jsonl(run / "rollouts" / "update-000001" / "rank-00000.jsonl")[0]
-    assert table["data"][0][2:4] == [first["completion"], first["reward"]]
+    assert table["data"][0][2:5] == [first["completion"], first["reward"], first["route"]]
 
 
 def test_wandb_never_waits_for_a_login(monkeypatch, tmp_path):

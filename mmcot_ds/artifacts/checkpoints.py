@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,24 @@ from mmcot_ds.errors import InputError
 from mmcot_ds.parallel.backend import Shard
 from mmcot_ds.parallel.context import ProcessContext
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
 
 def _file_name(rank: int) -> str:
     return f"rank-{rank:05d}.safetensors"
 
 
-def save(run: RunDirectory, update: int, shards: list[Shard], keep: int, context: ProcessContext) -> None:
+def _optimizer_state(shard: Shard, averages: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    moments = {"exp_avg": shard.exp_avg, "exp_avg_sq": shard.exp_avg_sq}
+    return moments | {"average": averages[shard.name]} if averages else moments
+
+
+def save(
+    run: RunDirectory,
+    update: int,
+    shards: list[Shard],
+    averages: Mapping[str, Tensor],
+    keep: int,
+    context: ProcessContext,
+) -> None:
     """Written beside the target and renamed once whole; only then are older ones removed."""
     target = run.checkpoint(update)
     draft = target.with_name("incomplete")
@@ -35,7 +46,8 @@ def save(run: RunDirectory, update: int, shards: list[Shard], keep: int, context
     context.barrier()
     owned = [shard for shard in shards if len(shard.master)]
     file = draft / _file_name(context.rank)
-    save_file({f"{kind}/{s.name}": getattr(s, kind).cpu() for s in owned for kind in ("master", *_MOMENTS)}, file)
+    kinds = {shard.name: {"master": shard.master} | _optimizer_state(shard, averages) for shard in owned}
+    save_file({f"{kind}/{name}": x.cpu() for name, tensors in kinds.items() for kind, x in tensors.items()}, file)
     flush(file)
     spans = context.share({shard.name: [shard.start, len(shard.master)] for shard in owned})
     if context.is_main:
@@ -70,14 +82,18 @@ class Checkpoint:
         self.parameters: dict[str, Any] = manifest["parameters"]
 
     def master(self, name: str) -> Tensor:
-        shape = self.parameters[name]["shape"]
-        return self.read("master", name, 0, math.prod(shape)).view(shape)
+        return self.whole("master", name)
 
-    def restore_optimizer(self, shards: list[Shard]) -> None:
+    def whole(self, kind: str, name: str) -> Tensor:
+        shape = self.parameters[name]["shape"]
+        return self.read(kind, name, 0, math.prod(shape)).view(shape)
+
+    def restore(self, shards: list[Shard], averages: Mapping[str, Tensor]) -> None:
+        """All but the masters, which a backend reads as it starts."""
         for shard in shards:
             shard.step.fill_(self.parameters[shard.name]["step"])
-            for kind in _MOMENTS:
-                getattr(shard, kind).copy_(self.read(kind, shard.name, shard.start, len(shard.master)))
+            for kind, tensor in _optimizer_state(shard, averages).items():
+                tensor.copy_(self.read(kind, shard.name, shard.start, len(tensor)))
 
     def read(self, kind: str, name: str, start: int, count: int) -> Tensor:
         """A run of a flattened parameter's masters or moments, from whichever files hold it."""
@@ -100,3 +116,10 @@ class Checkpoint:
 def latest(run: RunDirectory) -> Checkpoint | None:
     folders = list(run.checkpoints().values())
     return Checkpoint(folders[-1]) if folders else None
+
+
+def require_latest(run: RunDirectory) -> Checkpoint:
+    run.record()
+    if (checkpoint := latest(run)) is None:
+        raise InputError(f"'{run.path}' has no checkpoint yet.")
+    return checkpoint

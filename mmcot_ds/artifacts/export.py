@@ -14,9 +14,7 @@ from mmcot_ds.models.source import open_model
 def export(run_dir: Path, target: Path) -> int:
     """Returns the update whose weights were written. The run's `model.path` supplies everything but those."""
     run = RunDirectory(run_dir)
-    config, checkpoint = run.config(), checkpoints.latest(run)
-    if checkpoint is None:
-        raise InputError(f"'{run_dir}' has no checkpoint yet.")
+    config, checkpoint = run.config(), checkpoints.require_latest(run)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--to: '{target}' exists and is not an empty folder.")
     source = open_model(config.model.path, "model.path")

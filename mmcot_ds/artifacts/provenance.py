@@ -13,7 +13,8 @@ Identity = dict[str, Any]
 _FREE = (
     "run.updates", "run.output_dir", "model.path", "model.activation_checkpointing", "teacher.path", "data.train",
     "data.eval", "rollout.scheduling", "rollout.cache_autocast", "rollout.slots", "rollout.cuda_graphs",
-    "rollout.release_memory", "trainer.microbatch_tokens", "eval.", "checkpoint.", "parallel.", "tracking.",
+    "rollout.release_memory", "teacher.shard", "trainer.microbatch_tokens", "eval.", "checkpoint.", "parallel.",
+    "tracking.",
 )  # fmt: skip
 
 

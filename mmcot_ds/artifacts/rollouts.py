@@ -9,9 +9,7 @@ from mmcot_ds.artifacts.files import json_line, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.errors import InputError
 from mmcot_ds.rewards.judge import Verdict
-from mmcot_ds.trajectory import Trajectory, deserialize, serialize
-
-Groups = Sequence[Sequence[Trajectory]]
+from mmcot_ds.trajectory import Groups, Trajectory, deserialize, serialize
 
 
 def store(part: Path, groups: Groups) -> None:
@@ -25,6 +23,7 @@ def readable(groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> list[dict
     return [
         {"group": t.group, "sample": t.sample, "prompt_index": t.prompt_index, "stop_reason": t.stop_reason}
         | {"completion": verdict.completion, "reward": verdict.reward, "rewards": verdict.rewards}
+        | {"route": verdict.route, "feedback": verdict.feedback}
         for group, judged in zip(groups, verdicts, strict=True)
         for t, verdict in zip(group, judged, strict=True)
     ]
@@ -38,7 +37,7 @@ def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdi
 
 def read_folder(folder: Path) -> list[Trajectory]:
     found = [t for file in folder.glob("rank-*.safetensors") for t in deserialize(file.read_bytes())]
-    return sorted(found, key=lambda trajectory: (trajectory.group, trajectory.sample))
+    return sorted(found, key=lambda trajectory: trajectory.key)
 
 
 def load_rollouts(run_dir: str | os.PathLike[str], update: int) -> list[Trajectory]:

@@ -15,17 +15,18 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mmcot_ds.artifacts.files import json_line
-from mmcot_ds.artifacts.rollouts import Groups, readable
+from mmcot_ds.artifacts.rollouts import readable
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config, TrackingConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError
 from mmcot_ds.rewards.judge import Verdict
+from mmcot_ds.trajectory import Groups
 
 logger = logging.getLogger(__name__)
 
 _HEADLINE = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
-_EVAL_HEADLINE = ("eval/reward", "eval/reward_stderr", "eval/kl", "eval/kl_stderr")
+_EVAL_HEADLINE = ("eval/reward", "eval/accuracy", "eval/accuracy_stderr", "eval/teacher_kl", "eval/teacher_kl_stderr")
 _TABLE_ROWS = 32
 
 
@@ -90,11 +91,11 @@ class Tracker:
             return
         import wandb
 
-        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "stop_reason"])
+        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason"])
         for sample in readable(groups, verdicts)[:_TABLE_ROWS]:
             prompt = rows[sample["prompt_index"]].prompt
             text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-            table.add_data(update, text, sample["completion"], sample["reward"], sample["stop_reason"])
+            table.add_data(update, text, *(sample[key] for key in ("completion", "reward", "route", "stop_reason")))
         self._wandb.log({"samples": table}, step=update, commit=False)
 
     def _print(self, heading: str, metrics: Mapping[str, Any], names: Sequence[str]) -> None:

@@ -5,9 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from mmcot_ds.config.template import placeholders
 from mmcot_ds.errors import suggest
 
-LOSS_COMPONENTS = ("grpo/all/text", "opd/all/text")
+LOSS_COMPONENTS = tuple(
+    f"{objective}/{route}/text" for objective in ("grpo", "opd") for route in ("all", "correct", "wrong", "invalid")
+)
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -57,6 +60,32 @@ class ModelConfig(Section):
 
 class TeacherConfig(Section):
     path: Text | None = None
+    weights: Literal["initial", "current", "average"] = "initial"
+    average_decay: Beta = 0.99
+    shard: bool = False
+    template: Text | None = None
+    always_privileged: bool = False
+
+    @field_validator("template")
+    @classmethod
+    def _adds_to_the_prompt(cls, template: str | None) -> str | None:
+        if template is not None and "prompt" not in placeholders(template):
+            raise ValueError("it must contain {prompt}, or the teacher would not see the question")
+        if template is not None and template.strip() == "{prompt}":
+            raise ValueError("there is nothing to show the teacher: add a column, as in {answer}")
+        return template
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path is not None and self.weights != "initial":
+            raise ValueError(f"teacher.weights={self.weights} means the student's own, so teacher.path must be unset")
+        return self
+
+
+class RoutingConfig(Section):
+    mode: Literal["all", "privileged_wrong"] = "all"
+    threshold: float = 1.0
+    denominator: Literal["shared", "own"] = "shared"
 
 
 class DataConfig(Section):
@@ -103,10 +132,31 @@ class RewardConfig(Section):
 
 
 class GrpoConfig(Section):
+    variant: Literal["dapo", "original", "dr_grpo", "gspo", "cispo"] = "dapo"
     clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
     clip_high: NonNegative = 0.2
+    cispo_cap: Annotated[float, Field(ge=1)] = 5.0
     scale_by_std: bool = True
     std_eps: Positive = 1e-4
+    kl_weight: NonNegative = 0.0
+
+
+class OpdConfig(Section):
+    divergence: Literal["reverse_kl", "forward_kl", "jsd", "sampled_reverse_kl"] = "reverse_kl"
+    jsd_beta: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    top_k: Count = 0
+    top_k_of: Literal["student", "teacher"] = "student"
+    top_k_tail: bool = True
+    teacher_temperature: Positive = 1.0
+    clip: Positive | None = None
+
+    @model_validator(mode="after")
+    def _top_k_leaves_a_distribution(self) -> Self:
+        if self.top_k and self.divergence == "sampled_reverse_kl":
+            raise ValueError("opd.top_k doesn't apply to sampled_reverse_kl, which reads only the sampled token")
+        if self.top_k == 1 and not self.top_k_tail:
+            raise ValueError("opd.top_k=1 without the tail leaves one token, so the divergence is always zero")
+        return self
 
 
 class TrainerConfig(Section):
@@ -117,6 +167,8 @@ class TrainerConfig(Section):
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0
+    steps_per_batch: Size = 1
+    passes: Size = 1
     microbatch_tokens: Count = 0
 
 
@@ -152,8 +204,10 @@ class Config(Section):
     data: DataConfig
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
+    routing: RoutingConfig = RoutingConfig()
     loss: dict[str, NonNegative] = {"grpo/all/text": 1.0}
     grpo: GrpoConfig = GrpoConfig()
+    opd: OpdConfig = OpdConfig()
     trainer: TrainerConfig = TrainerConfig()
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -164,6 +218,11 @@ class Config(Section):
         """Whether a component of this objective has weight."""
         return any(weight > 0 and name.startswith(f"{objective}/") for name, weight in self.loss.items())
 
+    @property
+    def is_privileged(self) -> bool:
+        """Whether the teacher sees more than the student, for any route."""
+        return self.routing.mode == "privileged_wrong" or self.teacher.always_privileged
+
     @field_validator("loss")
     @classmethod
     def _known_components(cls, loss: dict[str, float]) -> dict[str, float]:
@@ -173,13 +232,3 @@ class Config(Section):
         if not any(loss.values()):
             raise ValueError("no component has a weight above zero, so there is nothing to learn from")
         return loss
-
-    @model_validator(mode="after")
-    def _objectives_have_their_inputs(self) -> Self:
-        if self.uses("grpo") and not self.reward.functions:
-            raise ValueError("GRPO needs a reward: set reward.functions, for example to [final_number]")
-        if self.uses("opd") and self.teacher.path is None:
-            raise ValueError("OPD needs a teacher: set teacher.path")
-        if self.teacher.path is not None and not self.uses("opd"):
-            raise ValueError("teacher.path is set, but nothing uses it: choose --config opd, or set loss.opd/all/text")
-        return self

@@ -11,7 +11,7 @@ from mmcot_ds.errors import InputError
 from mmcot_ds.text_files import read_text
 
 Messages = list[dict[str, Any]]
-_KNOWN_COLUMNS = ("prompt", "question", "answer")
+_KNOWN_COLUMNS = ("prompt", "question", "answer", "privileged_context")
 _IMAGE_COLUMNS = ("image", "images")
 
 

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.kernels.vocabulary import LogitReducer, reduce_logits
 from mmcot_ds.models import decoder
@@ -67,8 +66,9 @@ class CausalLM(Policy):
             x = layer(x, inputs)
         return self.model.norm(x)
 
-    def text_logits(self, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.lm_head.weight)
+    @property
+    def text_head(self) -> Tensor:
+        return self.lm_head.weight
 
     def reduce_text_logits(self, hidden: Tensor, reducer: LogitReducer) -> Tensor:
         return self.lm_head(hidden, reducer)

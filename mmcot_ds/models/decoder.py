@@ -39,6 +39,12 @@ def install_layer(layer: nn.Module) -> None:
             install(module, norm)
 
 
+def switch_off_adapters(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            install(module, _base_layer)
+
+
 def norm(module: Any, x: Tensor) -> Tensor:
     return ops.rms_norm(x, module.weight, module.variance_epsilon)
 
@@ -50,6 +56,10 @@ def _linear(module: nn.Linear, x: Tensor) -> Tensor:
 def _lora(module: Any, x: Tensor) -> Tensor:
     """PEFT's own forward would compute in the dtype that the adapter is stored in, which differs between the sides."""
     return module.base_layer(x) + module.lora_B["default"](module.lora_A["default"](x)) * module.scaling["default"]
+
+
+def _base_layer(module: Any, x: Tensor) -> Tensor:
+    return module.base_layer(x)
 
 
 def _layer(layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:

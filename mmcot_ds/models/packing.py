@@ -1,4 +1,4 @@
-"""Lays sequences out as one flat batch, with each group's prompt in it once.
+"""Lays sequences out as one flat batch, with each distinct prompt in it once.
 
 A prompt's last token belongs to each sample rather than to the shared prefix. Every sampled token is then predicted
 from a row of its own, and the first of them needs no special case, in training or in decoding.
@@ -52,12 +52,12 @@ def pack(trajectories: Sequence[Trajectory], device: torch.device) -> PackedTraj
             size += len(tokens)
         return table
 
-    prefixes: dict[int, Tensor] = {}
+    prefixes: dict[bytes, Tensor] = {}
     text_rows = []
     for trajectory in trajectories:
-        if trajectory.group not in prefixes:
-            prefixes[trajectory.group] = append(trajectory.prompt_ids[:-1], torch.arange(0))
-        table = append(trajectory.input_ids[trajectory.prompt_length - 1 : -1], prefixes[trajectory.group])
+        if (prompt := trajectory.prompt_ids.numpy().tobytes()) not in prefixes:
+            prefixes[prompt] = append(trajectory.prompt_ids[:-1], torch.arange(0))
+        table = append(trajectory.input_ids[trajectory.prompt_length - 1 : -1], prefixes[prompt])
         text_rows.append(table[trajectory.text_positions - 1])
     layout = AttentionLayout.causal(tables, [len(tokens) for tokens in ids], device)
     tokens = TokenBatch(torch.cat(ids).to(device), torch.cat(positions).to(device), layout)

@@ -8,8 +8,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.kernels.vocabulary import LogitReducer
+from mmcot_ds.models.decoder import switch_off_adapters
 from mmcot_ds.models.packing import PackedTrajectories, TokenBatch
 
 
@@ -31,9 +33,13 @@ class Policy(nn.Module, ABC):
     def hidden_states(self, batch: TokenBatch) -> Tensor:
         """[tokens, hidden], ready for the heads."""
 
+    @property
     @abstractmethod
+    def text_head(self) -> Tensor:
+        """[head rows, hidden]. Only for gathered weights."""
+
     def text_logits(self, hidden: Tensor) -> Tensor:
-        """[rows, head rows]. Only for gathered weights."""
+        return ops.linear(hidden, self.text_head)
 
     @abstractmethod
     def reduce_text_logits(self, hidden: Tensor, reducer: LogitReducer) -> Tensor:
@@ -47,3 +53,9 @@ class Policy(nn.Module, ABC):
         """A plain copy for inference that shares the buffers. Its parameters are empty until they are gathered."""
         blanks = ((id(p), nn.Parameter(torch.empty(0), requires_grad=False)) for p in self.parameters())
         return copy.deepcopy(self, dict(chain(blanks, ((id(b), b) for b in self.buffers()))))
+
+    def without_adapters(self) -> Self:
+        """Under LoRA, the initial weights. They are the shared buffers, so this takes no memory."""
+        replica = self.replica()
+        switch_off_adapters(replica)
+        return replica

@@ -1,88 +1,103 @@
-"""A loss is a weighted set of components, each named objective/route/modality and divided by its own global count."""
+"""A loss is a weighted set of components, each named objective/route/modality and divided by a global count."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from mmcot_ds.config.schema import Config
-from mmcot_ds.objectives.grpo import clipped_loss
-from mmcot_ds.trajectory import StopReason
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What every rank knows of a judged trajectory. Counts and plans are made from this alone."""
-
-    group: int
-    sample: int
-    prompt_length: int
-    response_length: int
-    text_tokens: int  # sampled ones
-    stop_reason: StopReason
-    rewards: dict[str, float | None]
-    reward: float | None
-    advantage: float | None
-
-
-@dataclass(frozen=True)
-class TextScores:
-    """One value for each sampled text token of a micro-batch."""
-
-    owners: Tensor  # which of the micro-batch's trajectories it belongs to
-    log_probs: Tensor
-    old_log_probs: Tensor
-    entropies: Tensor
-    divergences: Tensor | None  # from the teacher, where there is one
+from mmcot_ds.config.schema import LOSS_COMPONENTS, Config
+from mmcot_ds.objectives import grpo
+from mmcot_ds.objectives.routing import Outcome
+from mmcot_ds.objectives.scores import Scores
 
 
 @dataclass(frozen=True)
 class Term:
-    """A component's sums over one micro-batch, before any division."""
+    """A component's part of one micro-batch."""
 
-    loss: Tensor
-    statistics: dict[str, Tensor]  # logged under these names, divided by the component's count
+    loss: Tensor  # summed, and not yet divided
+    statistics: dict[str, Tensor]  # a value for each action; the batch's mean is logged
 
 
 class Component(ABC):
+    distils = False  # whether the trajectories that it counts need a teacher
+
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.weight, self.config = name, config.loss[name], config
+        _, self.route, self.modality = name.split("/")
 
-    @abstractmethod
     def count(self, outcome: Outcome) -> int:
         """How many of this trajectory's actions the component trains on."""
+        return outcome.actions[self.modality] if self.route in ("all", outcome.route) and self._accepts(outcome) else 0
+
+    def size(self, outcome: Outcome) -> int:
+        """What a trajectory adds to the denominator."""
+        return outcome.actions[self.modality]
+
+    def term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term | None:
+        """None if it counts none of these."""
+        counted = [self.count(outcome) > 0 for outcome in outcomes]
+        if not any(counted):
+            return None
+        return self._term(scores.of(counted), [o for o, wanted in zip(outcomes, counted, strict=True) if wanted])
 
     @abstractmethod
-    def term(self, scores: TextScores, outcomes: Sequence[Outcome]) -> Term: ...
+    def _accepts(self, outcome: Outcome) -> bool: ...
+
+    @abstractmethod
+    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term: ...
 
 
-class GrpoText(Component):
-    def count(self, outcome: Outcome) -> int:
-        return 0 if outcome.advantage is None else outcome.text_tokens
+class Grpo(Component):
+    def size(self, outcome: Outcome) -> int:
+        variant = self.config.grpo.variant
+        if variant == "dr_grpo":
+            return self.config.rollout.max_text_tokens
+        return 1 if variant in grpo.SEQUENCE_MEANS else super().size(outcome)
 
-    def term(self, scores: TextScores, outcomes: Sequence[Outcome]) -> Term:
-        # A trajectory that is not counted has an advantage of zero here, and so adds nothing.
-        advantages = torch.tensor([outcome.advantage or 0.0 for outcome in outcomes], device=scores.owners.device)
-        losses, clipped = clipped_loss(
-            scores.log_probs, scores.old_log_probs, advantages[scores.owners], self.config.grpo
-        )
-        return Term(losses.sum(), {"clip_ratio/region_mean": clipped.sum()})
+    def _accepts(self, outcome: Outcome) -> bool:
+        return outcome.advantage is not None
+
+    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
+        config = self.config.grpo
+        losses, clipped = grpo.policy_loss(scores, scores.spread([o.advantage or 0.0 for o in outcomes]), config)
+        statistics = {"clip_ratio/region_mean": clipped}
+        if config.kl_weight:
+            assert scores.reference_log_probs is not None
+            kl = grpo.reference_kl(scores.log_probs, scores.reference_log_probs)
+            losses, statistics["kl"] = losses + config.kl_weight * kl, kl.detach()
+        if config.variant in grpo.SEQUENCE_MEANS:
+            losses = losses / scores.spread(scores.lengths)
+        return Term(losses.sum(), statistics)
 
 
-class OpdText(Component):
-    def count(self, outcome: Outcome) -> int:
-        return outcome.text_tokens
+class Opd(Component):
+    distils = True
 
-    def term(self, scores: TextScores, outcomes: Sequence[Outcome]) -> Term:
-        assert scores.divergences is not None, "the config guarantees a teacher"
-        total = scores.divergences.sum()
-        return Term(total, {"kl": total.detach()})
+    def _accepts(self, outcome: Outcome) -> bool:
+        by_verdict = self.route == "all" and self.config.routing.mode == "privileged_wrong"
+        return outcome.teaching is not None and (not by_verdict or outcome.route in ("correct", "wrong"))
+
+    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
+        names = ["teacher_kl"] if self.route == "all" else ["teacher_kl", f"teacher_kl/{self.route}"]
+        return Term(scores.distillation.sum(), dict.fromkeys(names, scores.divergences))
 
 
-COMPONENTS: dict[str, type[Component]] = {"grpo/all/text": GrpoText, "opd/all/text": OpdText}
+OBJECTIVES: dict[str, type[Component]] = {"grpo": Grpo, "opd": Opd}
 
 
 def build_components(config: Config) -> list[Component]:
-    return [cls(name, config) for name, cls in COMPONENTS.items() if config.loss.get(name, 0) > 0]
+    return [OBJECTIVES[name.partition("/")[0]](name, config) for name in LOSS_COMPONENTS if config.loss.get(name, 0)]
+
+
+def is_distilled(outcome: Outcome, components: Sequence[Component]) -> bool:
+    return any(component.distils and component.count(outcome) for component in components)
+
+
+def denominator(component: Component, components: Sequence[Component], outcomes: Sequence[Outcome]) -> int:
+    """Routes of one modality share theirs by default, so that a rare route doesn't weigh as much as a common one."""
+    sharers = [component]
+    if component.route != "all" and component.config.routing.denominator == "shared":
+        sharers = [other for other in components if other.route != "all" and other.modality == component.modality]
+    return sum(component.size(outcome) for outcome in outcomes if any(other.count(outcome) for other in sharers))

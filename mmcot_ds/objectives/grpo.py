@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import GrpoConfig
+from mmcot_ds.objectives.scores import Scores
+
+# The variants that average over each sequence first, and then over the sequences.
+SEQUENCE_MEANS = ("original", "gspo")
 
 
 def group_advantages(rewards: Sequence[float | None], config: GrpoConfig) -> list[float | None]:
@@ -15,15 +19,24 @@ def group_advantages(rewards: Sequence[float | None], config: GrpoConfig) -> lis
     if len(known) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
     mean = statistics.mean(known)  # exact, so equal rewards give exactly zero
-    scale = statistics.stdev(known) + config.std_eps if config.scale_by_std else 1.0
+    scale = statistics.stdev(known) + config.std_eps if config.scale_by_std and config.variant != "dr_grpo" else 1.0
     return [None if reward is None else (reward - mean) / scale for reward in rewards]
 
 
-def clipped_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, config: GrpoConfig
-) -> tuple[Tensor, Tensor]:
+def policy_loss(scores: Scores, advantages: Tensor, config: GrpoConfig) -> tuple[Tensor, Tensor]:
     """Each action's loss, and whether the clip holds it."""
-    ratio = (log_probs - old_log_probs).exp()
+    log_ratio = scores.log_probs - scores.old_log_probs
+    if config.variant == "gspo":  # not index_add, whose sums have no fixed order on a GPU
+        log_ratio = torch.cat([part.mean().expand(len(part)) for part in log_ratio.split(scores.lengths)])
+    ratio = log_ratio.exp()
+    if config.variant == "cispo":
+        return -ratio.detach().clamp(max=config.cispo_cap) * advantages * scores.log_probs, ratio > config.cispo_cap
     plain, clipped = ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
     is_clipped = clipped < plain
     return -torch.where(is_clipped, clipped, plain), is_clipped
+
+
+def reference_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """An estimate of KL(policy || reference) at each action, which is never negative."""
+    log_ratio = reference_log_probs - log_probs
+    return log_ratio.expm1() - log_ratio

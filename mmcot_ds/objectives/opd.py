@@ -1,8 +1,44 @@
-"""On-policy distillation."""
+"""On-policy distillation: how far the student's distribution p is from the teacher's q, at each action."""
 
+import math
+
+import torch
 from torch import Tensor
 
+from mmcot_ds.config.schema import OpdConfig
 
-def reverse_kl(student: Tensor, teacher: Tensor) -> Tensor:
-    """KL(student || teacher) for each row of log-probs [rows, vocabulary]."""
-    return (student.exp() * (student - teacher)).sum(-1)
+
+def distillation_loss(student: Tensor, teacher: Tensor, sampled: Tensor, config: OpdConfig) -> tuple[Tensor, Tensor]:
+    """Each action's loss, and its divergence before any clip. Log-probs are [actions, vocabulary]."""
+    clip = config.clip
+    if config.divergence == "sampled_reverse_kl":
+        log_p, log_q = (log_probs.gather(1, sampled[:, None])[:, 0] for log_probs in (student, teacher))
+        log_ratio = (log_p - log_q).detach()
+        return (log_ratio if clip is None else log_ratio.clamp(-clip, clip)) * log_p, log_ratio
+    if 0 < config.top_k < student.shape[1]:
+        support = (student if config.top_k_of == "student" else teacher).topk(config.top_k).indices
+        student, teacher = (_restrict(log_probs, support, config.top_k_tail) for log_probs in (student, teacher))
+    if config.divergence == "jsd":
+        divergence = _jensen_shannon(student, teacher, config.jsd_beta)
+    else:
+        divergence = _kl(student, teacher) if config.divergence == "reverse_kl" else _kl(teacher, student)
+    return divergence if clip is None else divergence.clamp(max=clip), divergence.detach()
+
+
+def _kl(left: Tensor, right: Tensor) -> Tensor:
+    return (left.exp() * (left - right)).sum(-1)
+
+
+def _jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+    return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
+
+
+def _restrict(log_probs: Tensor, support: Tensor, tail: bool) -> Tensor:
+    """A distribution over the support: with one more entry for all other tokens, or else renormalised."""
+    kept = log_probs.gather(1, support)
+    if not tail:
+        return kept.log_softmax(-1)
+    # Summed, because one minus the support's mass has no digits left where the model is confident.
+    rest = log_probs.scatter(1, support, -torch.inf).logsumexp(-1, keepdim=True)
+    return torch.cat([kept, rest], dim=1)

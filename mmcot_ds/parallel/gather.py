@@ -1,6 +1,8 @@
-"""Assembles whole weights on every rank from the masters that each rank owns."""
+"""Assembles whole weights on every rank from the pieces that each rank owns."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,33 +14,49 @@ from mmcot_ds.parallel.context import ProcessContext
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in torch 2.11
 
 
-class WeightGatherer:
-    """Fills the parameters of `target`, in place so that CUDA graphs stay valid.
+class Piece(NamedTuple):
+    """The run of a flattened tensor that this rank owns, possibly empty."""
 
-    Each rank casts its own shard to `dtype` before it travels, so an element is cast once, on one rank.
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    start: int
+    values: Tensor
+
+
+def master_pieces(backend: Backend) -> list[Piece]:
+    return [Piece(shard.name, shard.shape, shard.start, shard.master) for shard in backend.shards()]
+
+
+class WeightGatherer:
+    """Fills the weights of `target` that `pieces` names, in place so that CUDA graphs stay valid.
+
+    Each rank casts its own piece to `dtype` before it travels, so an element is cast once, on one rank.
     """
 
-    def __init__(self, backend: Backend, target: nn.Module, dtype: torch.dtype, context: ProcessContext) -> None:
-        self._backend, self._dtype, self._context = backend, dtype, context
-        self._parameters = dict(target.named_parameters())
+    def __init__(
+        self, pieces: Callable[[], list[Piece]], target: nn.Module, dtype: torch.dtype, context: ProcessContext
+    ) -> None:
+        self._pieces, self._dtype, self._context = pieces, dtype, context
+        spans = context.share({piece.name: [piece.start, len(piece.values)] for piece in pieces()})
+        self._spans = {name: [tuple(rank[name]) for rank in spans] for name in spans[0]}
+        weights = dict(target.named_parameters()) | dict(target.named_buffers())
+        self._weights = {name: weights[name] for name in self._spans}
         self._buffers: dict[str, Tensor] = {}
-        spans = context.share({shard.name: [shard.start, len(shard.master)] for shard in backend.shards()})
-        self._spans = {name: [tuple(rank[name]) for rank in spans] for name in self._parameters}
 
     @torch.no_grad()
     def gather(self) -> None:
         rank, world_size = self._context.rank, self._context.world_size
-        for shard in self._backend.shards():
-            spans, size = self._spans[shard.name], math.prod(shard.shape)
+        for piece in self._pieces():
+            spans, size = self._spans[piece.name], math.prod(piece.shape)
             chunk = max(count for _, count in spans)
             # ZeRO-3 and FSDP2 cut each parameter into equal chunks; under ZeRO-1 and 2 one or two ranks own it.
             chunked = chunk * world_size < 2 * size and all(s == r * chunk for r, (s, n) in enumerate(spans) if n)
-            if shard.name not in self._buffers:
+            if piece.name not in self._buffers:
                 padded = chunk * world_size if chunked else size
-                self._buffers[shard.name] = torch.empty(padded, dtype=self._dtype, device=self._context.device)
-                self._parameters[shard.name].data = self._buffers[shard.name][:size].view(shard.shape)
-            flat = self._buffers[shard.name]
-            flat[shard.start : shard.start + len(shard.master)] = shard.master
+                self._buffers[piece.name] = torch.empty(padded, dtype=self._dtype, device=self._context.device)
+                self._weights[piece.name].data = self._buffers[piece.name][:size].view(piece.shape)
+            flat = self._buffers[piece.name]
+            flat[piece.start : piece.start + len(piece.values)] = piece.values
             if world_size == 1:
                 continue
             if chunked:
@@ -50,5 +68,5 @@ class WeightGatherer:
 
     def release(self) -> None:
         self._buffers.clear()
-        for parameter in self._parameters.values():
-            parameter.data = torch.empty(0)
+        for weight in self._weights.values():
+            weight.data = torch.empty(0)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError
+from mmcot_ds.objectives.routing import Route, is_correct, route_of
 from mmcot_ds.rewards.functions import RewardFunction
 from mmcot_ds.trajectory import Trajectory
 
@@ -20,13 +21,23 @@ class Verdict:
     completion: str
     rewards: dict[str, float | None]
     reward: float | None  # the weighted sum of those that are not None, or None if all are
+    route: Route
+    feedback: str | None = None
+
+
+class _Score(NamedTuple):
+    value: float | None
+    feedback: str | None
 
 
 class Judge:
-    def __init__(self, functions: list[RewardFunction], tokenizer: Any, rows: list[Row]) -> None:
+    def __init__(
+        self, functions: list[RewardFunction], tokenizer: Any, rows: list[Row], threshold: float = 1.0
+    ) -> None:
         for function in functions:
             function.check(rows)
         self._functions, self._tokenizer, self._rows = functions, tokenizer, rows
+        self._threshold = threshold
         self._columns = sorted({name for row in rows for name in row.columns})
 
     def judge(self, groups: Sequence[Sequence[Trajectory]]) -> list[list[Verdict]]:
@@ -35,11 +46,9 @@ class Judge:
             [f(self._arguments(*pair)) for pair in zip(groups, texts, strict=True) for f in self._functions]
         )
         verdicts = []
-        for completions in texts:
-            scores = {f.name: _scores(f.name, results.pop(0), len(completions)) for f in self._functions}
-            verdicts.append(
-                [self._verdict(text, {name: s[i] for name, s in scores.items()}) for i, text in enumerate(completions)]
-            )
+        for group, completions in zip(groups, texts, strict=True):
+            scores = [_scores(f.name, results.pop(0), len(group)) for f in self._functions]
+            verdicts.append([self._verdict(t, completions[i], [s[i] for s in scores]) for i, t in enumerate(group)])
         return verdicts
 
     def _arguments(self, group: Sequence[Trajectory], texts: list[str]) -> dict[str, list[Any]]:
@@ -52,9 +61,12 @@ class Judge:
             "completion_ids": [trajectory.text_ids.tolist() for trajectory in group],
         }
 
-    def _verdict(self, completion: str, rewards: dict[str, float | None]) -> Verdict:
-        terms = [f.weight * score for f in self._functions if (score := rewards[f.name]) is not None]
-        return Verdict(completion, rewards, math.fsum(terms) if terms else None)
+    def _verdict(self, trajectory: Trajectory, completion: str, scores: list[_Score]) -> Verdict:
+        rewards = {f.name: score.value for f, score in zip(self._functions, scores, strict=True)}
+        terms = [f.weight * value for f in self._functions if (value := rewards[f.name]) is not None]
+        route = route_of(trajectory.valid, is_correct(rewards, self._threshold))
+        feedback = "\n".join(score.feedback for score in scores if score.feedback and score.feedback.strip())
+        return Verdict(completion, rewards, math.fsum(terms) if terms else None, route, feedback or None)
 
 
 # One loop for the life of the process, since clients that a reward keeps between calls are tied to their loop.
@@ -76,12 +88,22 @@ def _resolve(results: list[Any]) -> list[Any]:
         return thread.submit(_runner.run, settle_all()).result()
 
 
-def _scores(name: str, result: Any, count: int) -> list[float | None]:
+def _scores(name: str, result: Any, count: int) -> list[_Score]:
     """NaN means no score, like None, as it does in TRL."""
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not (isinstance(values, list | tuple) and len(values) == count and all(map(_is_score, values))):
-        raise InputError(f"Reward '{name}' must return a list of {count} finite numbers or None, not {result!r:.200}.")
-    return [None if value is None or math.isnan(value) else float(value) for value in values]
+    entries = result.tolist() if hasattr(result, "tolist") else result
+    if not (isinstance(entries, list | tuple) and len(entries) == count and all(map(_is_entry, entries))):
+        raise InputError(
+            f"Reward '{name}' must return a list of {count} finite numbers or None, or of dicts with such a 'score' "
+            f"and text as 'feedback', not {result!r:.200}."
+        )
+    pairs = [(entry["score"], entry.get("feedback")) if isinstance(entry, dict) else (entry, None) for entry in entries]
+    return [_Score(None if value is None or math.isnan(value) else float(value), text) for value, text in pairs]
+
+
+def _is_entry(entry: Any) -> bool:
+    if isinstance(entry, dict):
+        return "score" in entry and _is_score(entry["score"]) and isinstance(entry.get("feedback"), str | None)
+    return _is_score(entry)
 
 
 def _is_score(value: Any) -> bool:

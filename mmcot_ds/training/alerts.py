@@ -3,6 +3,7 @@
 import logging
 import math
 
+from mmcot_ds.config.schema import Config
 from mmcot_ds.training.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -11,8 +12,8 @@ logger = logging.getLogger(__name__)
 class Alerts:
     """Faults are reported each time; advice is given once in a run."""
 
-    def __init__(self, world_size: int) -> None:
-        self._world_size = world_size
+    def __init__(self, config: Config, world_size: int) -> None:
+        self._config, self._world_size = config, world_size
         self._advised: set[str] = set()
 
     def check(self, metrics: Metrics) -> None:
@@ -20,13 +21,17 @@ class Alerts:
         if not math.isfinite(metrics["grad_norm"] or 0):
             logger.warning("%s the gradient is not finite, so all ranks skipped the step.", heading)
         if not batches:
-            logger.warning("%s no sample has a reward, so the step was skipped.", heading)
+            logger.warning("%s no loss component has a sample to train on, so the step was skipped.", heading)
         if gap := metrics["logprob_gap"]:
             logger.warning("%s logprob_gap is %g, not 0. Run `mmcot-ds verify` with this config.", heading, gap)
-        if 0 < batches < self._world_size:
+        if 0 < batches < self._world_size * self._config.trainer.steps_per_batch * self._config.trainer.passes:
             self._advise(heading, "there are fewer micro-batches than ranks. Lower trainer.microbatch_tokens.")
-        if "count/grpo/all/text" in metrics and metrics["frac_reward_zero_std"] == 1:
+        if self._config.uses("grpo") and metrics["frac_reward_zero_std"] == 1:
             self._advise(heading, "rewards are equal within every group, which gives GRPO no gradient.")
+        if self._config.is_privileged and (metrics["routes/no_context"] or 0) > 0.5:
+            self._advise(heading, "for most samples teacher.template has nothing to show, so they are not distilled.")
+        if self._config.routing.mode == "privileged_wrong" and (metrics["routes/invalid"] or 0) > 0.5:
+            self._advise(heading, "most samples are truncated, and so not distilled. Raise rollout.max_text_tokens.")
 
     def _advise(self, heading: str, advice: str) -> None:
         if advice not in self._advised:

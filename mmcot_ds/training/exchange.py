@@ -1,18 +1,14 @@
 """Moves trajectories between ranks. A group is judged and stored by its home rank, and trained on where planned."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
-from mmcot_ds.config.schema import GrpoConfig
-from mmcot_ds.objectives.components import Outcome
-from mmcot_ds.objectives.grpo import group_advantages
+from mmcot_ds.objectives.routing import Outcome
 from mmcot_ds.parallel.context import ProcessContext
-from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.rollout.engine import RolloutBatch
-from mmcot_ds.trajectory import Trajectory, deserialize, serialize
-
-Groups = list[list[Trajectory]]
+from mmcot_ds.training.plan import StepPlan
+from mmcot_ds.trajectory import Groups, Trajectory, deserialize, serialize
 
 
 def send(
@@ -33,28 +29,28 @@ def restore_order(produced: list[Trajectory], batch: RolloutBatch, context: Proc
 
 
 def into_groups(trajectories: list[Trajectory], groups: range, samples: int) -> Groups:
-    found = Counter((t.group, t.sample) for t in trajectories)
+    found = Counter(t.key for t in trajectories)
     expected = Counter((group, sample) for group in groups for sample in range(samples))
     if found != expected:
         missing, surplus = sorted(expected - found), sorted(found - expected)
         raise RuntimeError(f"Each (group, sample) must be sampled once. Missing: {missing}. Surplus: {surplus}.")
-    ordered = sorted(trajectories, key=lambda t: (t.group, t.sample))
+    ordered = sorted(trajectories, key=lambda t: t.key)
     return [ordered[start : start + samples] for start in range(0, len(ordered), samples)]
-
-
-def outcomes_of(groups: Groups, verdicts: list[list[Verdict]], config: GrpoConfig) -> list[Outcome]:
-    outcomes = []
-    for group, judged in zip(groups, verdicts, strict=True):
-        advantages = group_advantages([verdict.reward for verdict in judged], config)
-        for t, verdict, advantage in zip(group, judged, advantages, strict=True):
-            lengths = (t.prompt_length, len(t.input_ids) - t.prompt_length, len(t.text_old_log_probs))
-            outcomes.append(
-                Outcome(t.group, t.sample, *lengths, t.stop_reason, verdict.rewards, verdict.reward, advantage)
-            )
-    return outcomes
 
 
 def share_outcomes(outcomes: list[Outcome], context: ProcessContext) -> list[Outcome]:
     """Those of the whole batch, in logical order."""
     everyone = [Outcome(**entry) for part in context.share([asdict(o) for o in outcomes]) for entry in part]
-    return sorted(everyone, key=lambda outcome: (outcome.group, outcome.sample))
+    return sorted(everyone, key=lambda outcome: outcome.key)
+
+
+def deliver(trajectories: Iterable[Trajectory], plans: Sequence[StepPlan], context: ProcessContext) -> list[Trajectory]:
+    """Those that this rank is to train on, from their home ranks."""
+    ranks = {
+        outcome.key: rank
+        for plan in plans
+        for rank in range(context.world_size)
+        for batch in plan.dealt_to(rank, context.world_size)
+        for outcome in batch
+    }
+    return send(trajectories, lambda trajectory: ranks.get(trajectory.key), context)

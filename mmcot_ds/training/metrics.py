@@ -7,10 +7,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import get_args
 
 import torch
 
-from mmcot_ds.objectives.components import Outcome
+from mmcot_ds.config.schema import Config
+from mmcot_ds.objectives.routing import Outcome, Route
 
 Metrics = dict[str, float | int | None]
 
@@ -20,7 +22,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return statistics.fmean(known) if known else None
 
 
-def sample_metrics(outcomes: Sequence[Outcome]) -> Metrics:
+def sample_metrics(outcomes: Sequence[Outcome], config: Config) -> Metrics:
     lengths = [outcome.response_length for outcome in outcomes]
     metrics: Metrics = {
         "completions/mean_length": _mean(lengths),
@@ -28,6 +30,8 @@ def sample_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": _mean(outcome.stop_reason == "length" for outcome in outcomes),
     }
+    if config.is_privileged:
+        metrics["routes/no_context"] = _mean(outcome.teaching is None for outcome in outcomes)
     if not outcomes[0].rewards:
         return metrics
     groups = [[o.reward for o in group if o.reward is not None] for _, group in groupby(outcomes, lambda o: o.group)]
@@ -36,7 +40,8 @@ def sample_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         "reward": _mean(outcome.reward for outcome in outcomes),
         "reward_std": _mean(deviations),
         "frac_reward_zero_std": _mean(deviation == 0 for deviation in deviations),
-        "no_verdict": sum(outcome.reward is None for outcome in outcomes),
+        "no_verdict": sum(outcome.route == "no_verdict" for outcome in outcomes),
+        **{f"routes/{route}": _mean(outcome.route == route for outcome in outcomes) for route in get_args(Route)},
         **{f"rewards/{name}/mean": _mean(o.rewards[name] for o in outcomes) for name in outcomes[0].rewards},
         **metrics,
     }

@@ -1,17 +1,19 @@
-"""Global counts and micro-batches for an optimizer step. They follow from the logical batch, never from the ranks."""
+"""Optimizer steps, with their counts and micro-batches. They follow from the logical batch, never from the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
-from mmcot_ds.objectives.components import Component, Outcome
+from mmcot_ds.config.schema import TrainerConfig
+from mmcot_ds.objectives.components import Component, denominator
+from mmcot_ds.objectives.routing import Outcome
 
 MicroBatch = list[Outcome]
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    counts: dict[str, int]  # for each component
+    denominators: dict[str, int]  # for each component
     micro_batches: list[MicroBatch]  # the costliest first, so that those of one round take about equally long
 
     def dealt_to(self, rank: int, world_size: int) -> list[MicroBatch]:
@@ -20,10 +22,16 @@ class StepPlan:
         return (self.micro_batches + padding)[rank::world_size]
 
 
+def plan_steps(outcomes: Sequence[Outcome], components: Sequence[Component], config: TrainerConfig) -> list[StepPlan]:
+    """One pass over the batch, cut in logical order into steps of equally many samples."""
+    cuts = [len(outcomes) * step // config.steps_per_batch for step in range(config.steps_per_batch + 1)]
+    return [plan_step(outcomes[start:end], components, config.microbatch_tokens) for start, end in pairwise(cuts)]
+
+
 def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], budget: int) -> StepPlan:
-    counts = {component.name: sum(map(component.count, outcomes)) for component in components}
+    denominators = {component.name: denominator(component, components, outcomes) for component in components}
     trained = [outcome for outcome in outcomes if any(component.count(outcome) for component in components)]
-    return StepPlan(counts, split(trained, budget))
+    return StepPlan(denominators, split(trained, budget))
 
 
 def tokens(outcomes: Sequence[Outcome]) -> int:

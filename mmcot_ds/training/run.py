@@ -18,8 +18,9 @@ from mmcot_ds.parallel.context import ProcessContext, join_ranks
 from mmcot_ds.training.alerts import Alerts
 from mmcot_ds.training.evaluation import evaluate
 from mmcot_ds.training.job import Job, prepare_job
+from mmcot_ds.training.loaded import load_models
 from mmcot_ds.training.metrics import Metrics, Stopwatch, peak_memory_gib
-from mmcot_ds.training.trainer import Trainer, load_models
+from mmcot_ds.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,7 @@ def train(config: Config) -> Path:
             run.begin(config, identity, done, job.ds_config)
             logger.info(_announcement(job, context, run, done))
         if done < config.run.updates:
-            trainer = Trainer(job, models, context, checkpoint.master if checkpoint else None)
-            if checkpoint:
-                checkpoint.restore_optimizer(trainer.backend.shards())
+            trainer = Trainer(job, models, context, checkpoint)
             tracker = cleanup.enter_context(Tracker(run, config, mode, done)) if context.is_main else None
             _loop(trainer, run, tracker, done)
         if context.is_main:
@@ -68,7 +67,7 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
         baseline = evaluate(trainer, job.eval, run.eval_samples(0) / rank)
         if tracker:
             tracker.log_evaluation(0, baseline)
-    alerts = Alerts(context.world_size)
+    alerts = Alerts(config, context.world_size)
     for update in range(done + 1, config.run.updates + 1):
         start, timed = time.perf_counter(), Stopwatch(context.device)
         part = run.rollouts(update) / rank
@@ -90,7 +89,7 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
             tracker.log_update(update, metrics | evaluation)
         # After the update's row: a resume drops rows beyond its checkpoint, but could not make up for a missing one.
         if _is_due(update, config.checkpoint.every, config):
-            checkpoints.save(run, update, trainer.backend.shards(), config.checkpoint.keep, context)
+            checkpoints.save(run, update, trainer.backend.shards(), trainer.averages, config.checkpoint.keep, context)
 
 
 def _is_due(update: int, every: int, config: Config) -> bool:

@@ -1,15 +1,27 @@
 """The rollout side of the trainer: a plain copy of the policy, kept up to date with the sharded one."""
 
+from functools import partial
+
 import torch
 
 from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.parallel.backend import Backend
 from mmcot_ds.parallel.context import ProcessContext
-from mmcot_ds.parallel.gather import WeightGatherer
+from mmcot_ds.parallel.gather import WeightGatherer, master_pieces
 from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, Schedule, StaticSchedule
 from mmcot_ds.trajectory import Trajectory
+
+
+def sample_share(
+    engine: RolloutEngine, config: RolloutConfig, context: ProcessContext, batch: RolloutBatch
+) -> list[Trajectory]:
+    """This rank's part of the batch."""
+    schedule: Schedule = StaticSchedule(len(batch), context.rank, context.world_size)
+    if config.scheduling == "dynamic":
+        schedule = DynamicSchedule(len(batch), context.world_size, context.new_counter())
+    return engine.generate(batch, schedule)
 
 
 class Sampler:
@@ -23,9 +35,8 @@ class Sampler:
     ) -> None:
         self.policy, self._config, self._context = replica, config, context
         # Cached autocast is this choice: gather in the compute dtype, or leave the kernels to cast at each use.
-        self._weights = WeightGatherer(
-            backend, replica, replica.dtype if config.cache_autocast else torch.float32, context
-        )
+        dtype = replica.dtype if config.cache_autocast else torch.float32
+        self._weights = WeightGatherer(partial(master_pieces, backend), replica, dtype, context)
         self._engine = RolloutEngine(replica, config, stop_tokens, context.device)
         self._current = False
 
@@ -36,13 +47,8 @@ class Sampler:
             self._current = True
 
     def sample(self, batch: RolloutBatch) -> list[Trajectory]:
-        """This rank's part of the batch."""
         assert self._current, "gather first"
-        context = self._context
-        schedule: Schedule = StaticSchedule(len(batch), context.rank, context.world_size)
-        if self._config.scheduling == "dynamic":
-            schedule = DynamicSchedule(len(batch), context.world_size, context.new_counter())
-        return self._engine.generate(batch, schedule)
+        return sample_share(self._engine, self._config, self._context, batch)
 
     def invalidate(self) -> None:
         """Called before the weights change."""

@@ -1,36 +1,33 @@
-"""One update, from choosing prompts to the optimizer step."""
+"""One update, from choosing prompts to the optimizer steps."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from mmcot_ds.artifacts.checkpoints import Checkpoint
 from mmcot_ds.data.order import choose_rows
-from mmcot_ds.kernels.self_test import check_invariance
-from mmcot_ds.models.loading import load_student, load_teacher
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.objectives.components import build_components
 from mmcot_ds.parallel.backend import Backend, Masters
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.rollout.engine import RolloutBatch
-from mmcot_ds.training.exchange import Groups, outcomes_of, restore_order, share_outcomes
+from mmcot_ds.training import teachers
+from mmcot_ds.training.exchange import deliver, restore_order, share_outcomes
 from mmcot_ds.training.job import Job
+from mmcot_ds.training.judging import route
+from mmcot_ds.training.loaded import Models
 from mmcot_ds.training.metrics import Metrics, Stopwatch, sample_metrics
-from mmcot_ds.training.plan import plan_step
+from mmcot_ds.training.plan import StepPlan, plan_steps
 from mmcot_ds.training.sampler import Sampler
 from mmcot_ds.training.schedule import learning_rate
 from mmcot_ds.training.scoring import Scorer
-from mmcot_ds.training.step import accumulate
-
-
-@dataclass(frozen=True)
-class Models:
-    student: Policy  # not sharded yet
-    teacher: Policy | None
-    fingerprints: dict[str, str]
+from mmcot_ds.training.step import Tally, accumulate
+from mmcot_ds.training.work import Work, assemble, consult
+from mmcot_ds.trajectory import Groups
 
 
 @dataclass(frozen=True)
@@ -41,16 +38,6 @@ class UpdateResult:
     produced: list[tuple[int, int]]  # the (group, sample) that this rank sampled
 
 
-def load_models(job: Job, device: torch.device) -> Models:
-    config = job.config
-    student = load_student(job.student, config.model, config.run.seed, device)
-    check_invariance(student.policy.shapes, student.policy.dtype, device)
-    if job.teacher is None:
-        return Models(student.policy, None, {"model": student.fingerprint})
-    teacher = load_teacher(job.teacher, job.student.vocabulary, config.model, device)
-    return Models(student.policy, teacher.policy, {"model": student.fingerprint, "teacher": teacher.fingerprint})
-
-
 def training_batch(job: Job, update: int) -> RolloutBatch:
     config, prompts = job.config, job.train.prompts
     rows = choose_rows(len(prompts.ids), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
@@ -59,15 +46,27 @@ def training_batch(job: Job, update: int) -> RolloutBatch:
 
 
 class Trainer:
-    def __init__(self, job: Job, models: Models, context: ProcessContext, masters: Masters | None = None) -> None:
-        """Shards the student, starting from `masters` if given, and otherwise from the weights as loaded."""
+    def __init__(self, job: Job, models: Models, context: ProcessContext, checkpoint: Checkpoint | None = None) -> None:
+        """Shards the student, starting from `checkpoint` if given, and otherwise from the weights as loaded."""
         self.job, self.context, config = job, context, job.config
         loaded: dict[str, Tensor] = {name: parameter.data for name, parameter in models.student.named_parameters()}
         replica = models.student.replica()
-        self.backend = _shard(models.student, masters or loaded.__getitem__, job, context)
+        self.backend = _shard(models.student, checkpoint.master if checkpoint else loaded.__getitem__, job, context)
         self.sampler = Sampler(replica, self.backend, config.rollout, job.student.stop_tokens, context)
-        self.scorer = Scorer(job.student.vocabulary, config.rollout.temperature, models.teacher, context.device)
+        self.scorer = Scorer(job.student.vocabulary, config, context.device)
         self.components = build_components(config)
+        self.teacher = self._teacher(models)
+        self._reference = None
+        if models.reference is not None:
+            shared = models.reference is models.teacher
+            self._reference = self.teacher if shared else self._frozen(models.reference, initial=True)
+        if checkpoint:
+            checkpoint.restore(self.backend.shards(), self.averages)
+
+    @property
+    def averages(self) -> dict[str, Tensor]:
+        """This rank's part of a moving-average teacher, which a checkpoint holds beside the backend's shards."""
+        return self.teacher.values if isinstance(self.teacher, teachers.MovingAverage) else {}
 
     def update(self, update: int, store: Callable[[Groups], None] = lambda groups: None) -> UpdateResult:
         """`store` gets this rank's groups before they are judged."""
@@ -82,23 +81,58 @@ class Trainer:
             store(groups)
         with timed("judge"):
             verdicts = self.job.train.judge.judge(groups)
-            outcomes = share_outcomes(outcomes_of(groups, verdicts, config.grpo), context)
-        with timed("forward_backward"):
-            self.sampler.invalidate()
-            plan = plan_step(outcomes, self.components, config.trainer.microbatch_tokens)
-            losses = accumulate(plan, groups, self.components, self.scorer, self.backend, context)
-        with timed("step"):
-            lr = learning_rate(config.trainer, update, config.run.updates)
-            # With nothing to train on, no parameter was used, and momentum and decay must not move them.
-            norm = self.backend.step(lr) if plan.micro_batches else 0.0
-        step: Metrics = {
-            "grad_norm": norm,
+            own, views = route(groups, verdicts, config, self.job.train.privileged)
+            outcomes = share_outcomes(own, context)
+        with timed("plan"):
+            plans = plan_steps(outcomes, self.components, config.trainer)
+            trajectories = deliver((t for group in groups for t in group), plans, context)
+            dealt = [plan.dealt_to(context.rank, context.world_size) for plan in plans]
+            steps = assemble(dealt, trajectories, deliver(views, plans, context), self.components)
+        with timed("teacher"):
+            consult(steps, self.teacher, self._reference, self.scorer)
+        losses = self._optimize(update, list(zip(plans, steps, strict=True)), timed)
+        counts = {f"count/{c.name}": sum(map(c.count, outcomes)) for c in self.components}
+        metrics = {"update": update, **losses, **counts, **sample_metrics(outcomes, config), **timed.times}
+        return UpdateResult(metrics, groups, verdicts, [t.key for t in produced])
+
+    def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]], timed: Stopwatch) -> Metrics:
+        config, tally, norms = self.job.config, Tally(), []
+        steps = one_pass * config.trainer.passes
+        self.sampler.invalidate()
+        for number, (plan, rounds) in enumerate(steps, (update - 1) * len(steps) + 1):
+            lr = learning_rate(config.trainer, number, config.run.updates * len(steps))
+            if not rounds:  # no parameter was used, and momentum and decay must not move them
+                continue
+            with timed("forward_backward"):
+                accumulate(plan, rounds, self.components, self.scorer, self.backend, tally)
+            with timed("step"):
+                norms.append(self.backend.step(lr))
+                if isinstance(self.teacher, teachers.MovingAverage) and math.isfinite(norms[-1]):
+                    self.teacher.follow()
+        return tally.combine(self.components, self.context) | {
+            "grad_norm": statistics.fmean(norms) if norms else 0.0,
             "learning_rate": lr,
-            "micro_batches": len(plan.micro_batches),
-            "skipped_steps": int(not plan.micro_batches or not math.isfinite(norm)),
+            "micro_batches": sum(len(plan.micro_batches) for plan, _ in steps),
+            "skipped_steps": len(steps) - sum(map(math.isfinite, norms)),
         }
-        metrics = {"update": update, **losses, **step, **sample_metrics(outcomes), **timed.times}
-        return UpdateResult(metrics, groups, verdicts, [(t.group, t.sample) for t in produced])
+
+    def _teacher(self, models: Models) -> teachers.Teacher | None:
+        config = self.job.config.teacher
+        if models.teacher is not None:
+            return self._frozen(models.teacher, initial=config.path is None)
+        if not self.job.config.uses("opd"):
+            return None
+        if config.weights == "current":
+            return teachers.Current(self.sampler)
+        replica = self.sampler.policy.replica()
+        return teachers.MovingAverage(replica, self.backend, config.average_decay, config.shard, self.context)
+
+    def _frozen(self, policy: Policy, initial: bool) -> teachers.Teacher:
+        config = self.job.config
+        students_own = initial and config.model.lora.rank > 0  # its frozen weights, which it needs whole
+        if config.teacher.shard and not students_own:
+            return teachers.Sharded(policy, self.context)
+        return teachers.Whole(policy)
 
 
 def _shard(policy: Policy, masters: Masters, job: Job, context: ProcessContext) -> Backend:

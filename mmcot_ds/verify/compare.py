@@ -34,7 +34,7 @@ def check(folder: Path, reference: Path, tolerance: float) -> dict[str, Any]:
     wanted, failures = read_folder(reference), []
     if result["sha256"] != expected["sha256"]:
         failures.append(_describe_mismatch(wanted, read_folder(folder)))
-    actions = sum(len(trajectory.text_old_log_probs) for trajectory in wanted)
+    actions = expected["actions"]
     if result["logprob_gap"] != 0:
         failures.append(f"logprob_gap is {result['logprob_gap']:.3g}: training doesn't reproduce the old log-probs")
     elif not failures and result["logprob_gap_actions"] != actions:

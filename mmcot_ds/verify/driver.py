@@ -60,7 +60,8 @@ def verify(
     if not 0 < expected["grad_norm"] < float("inf"):
         raise InputError(
             f"The reference gradient has the norm {expected['grad_norm']}, so there is nothing to compare. "
-            "GRPO needs groups of samples that differ, and OPD a teacher that differs from the student."
+            "GRPO needs groups of samples that differ, and OPD a teacher that differs from the student and, under "
+            "routing by verdict, samples that are not truncated."
         )
     results = []
     for number, case in enumerate(cases, 1):
@@ -88,8 +89,9 @@ def verify(
 def _for_verification(job: Job) -> Job:
     """The user's job, changed so that its gradient is not zero and can be read back from the optimizer."""
     reward_only = {"reward.functions": [f"{reward.__file__}:scrambled"], "reward.weights": None}
+    one_step = {"routing.threshold": 0.5, "trainer.steps_per_batch": 1, "trainer.passes": 1}
     changes = {"trainer.betas": [0, 0.999], "trainer.max_grad_norm": 0, "data.eval": None}
-    return replace(job, config=override(job.config, reward_only | changes))
+    return replace(job, config=override(job.config, reward_only | one_step | changes))
 
 
 def _world_sizes(asked: Sequence[int] | None, config: Config, device: torch.device) -> Sequence[int]:

@@ -3,5 +3,6 @@
 import zlib
 
 
-def scrambled(completion_ids: list[list[int]]) -> list[float]:
-    return [zlib.crc32(str(ids).encode()) / 2**32 for ids in completion_ids]
+def scrambled(completion_ids: list[list[int]]) -> list[dict[str, object]]:
+    hashes = [zlib.crc32(str(ids).encode()) for ids in completion_ids]
+    return [{"score": value / 2**32, "feedback": str(value % 100)} for value in hashes]

@@ -22,12 +22,17 @@ from mmcot_ds.parallel.context import choose_device, join_ranks
 from mmcot_ds.randomness import generator_for
 from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
-from mmcot_ds.training.exchange import into_groups, outcomes_of
+from mmcot_ds.training.exchange import into_groups
 from mmcot_ds.training.job import prepare_job
+from mmcot_ds.training.judging import route
+from mmcot_ds.training.loaded import load_models
 from mmcot_ds.training.metrics import peak_memory_gib
-from mmcot_ds.training.plan import split
+from mmcot_ds.training.plan import plan_step
 from mmcot_ds.training.scoring import Scorer
-from mmcot_ds.training.trainer import Trainer, load_models, training_batch
+from mmcot_ds.training.step import Tally, loss_of
+from mmcot_ds.training.teachers import Whole
+from mmcot_ds.training.trainer import Trainer, training_batch
+from mmcot_ds.training.work import assemble, consult
 
 GRADIENTS = "gradients.safetensors"
 RESULT = "result.json"
@@ -54,17 +59,23 @@ def run_reference(config: Config, folder: Path) -> None:
         batch, StaticSchedule(len(batch), 0, 1)
     )
     groups = into_groups(produced, range(config.rollout.prompts), batch.samples)
-    outcomes = outcomes_of(groups, job.train.judge.judge(groups), config.grpo)
-    scorer = Scorer(job.student.vocabulary, config.rollout.temperature, models.teacher, device)
+    outcomes, views = route(groups, job.train.judge.judge(groups), config, job.train.privileged)
+    scorer = Scorer(job.student.vocabulary, config, device)
+    plan = plan_step(outcomes, components, config.trainer.microbatch_tokens)
+    (works,) = assemble([plan.micro_batches], produced, views, components)
+    # Before the first step, the current weights and their moving average are the student's.
+    teacher = Whole(models.teacher or policy)
+    consult([works], teacher, None if models.reference is None else Whole(models.reference), scorer)
     names, parameters = zip(*policy.named_parameters(), strict=True)
     sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
-    for members in split(outcomes, config.trainer.microbatch_tokens):
-        scores = scorer.score(policy, [groups[o.group][o.sample] for o in members])
-        terms = [c.term(scores, members).loss * (c.weight / sum(map(c.count, outcomes))) for c in components]
-        for total, gradient in zip(sums, torch.autograd.grad(torch.stack(terms).sum(), parameters), strict=True):
+    for work in works:
+        scores = scorer.score(policy, work.trajectories, work.lesson, work.reference_log_probs)
+        loss = loss_of(scores, work, plan, components, Tally())
+        for total, gradient in zip(sums, torch.autograd.grad(loss, parameters), strict=True):
             total += gradient
     norm = math.sqrt(sum(map(_square, sums)))
     result = {"grad_norm": norm, "seconds": time.perf_counter() - start, "peak_memory_gib": peak_memory_gib(device)}
+    result["actions"] = sum(sum(t.actions.values()) for work in works for t in work.trajectories)
     rollouts.store(folder / "rank-00000", groups)
     save_file({name: total.flatten().cpu() for name, total in zip(names, sums, strict=True)}, folder / GRADIENTS)
     write_atomically(folder / RESULT, json.dumps(result))

@@ -1,0 +1,27 @@
+run:
+  updates: 40
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: runs/multiplication-data/train.jsonl
+  eval: runs/multiplication-data/eval.jsonl
+routing:
+  mode: privileged_wrong
+loss:
+  opd/wrong/text: 1.0
+  opd/correct/text: 1.0
+reward:
+  functions: [final_number]
+rollout:
+  prompts: 16
+  samples: 4
+  max_text_tokens: 16
+  slots: 128
+trainer:
+  lr: 5.0e-5
+  schedule: linear
+  warmup_steps: 3
+  microbatch_tokens: 4096
+eval:
+  every: 40
+  samples: 4
