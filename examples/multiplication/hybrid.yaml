@@ -11,15 +11,17 @@ loss:
   opd/wrong/text: 1.0
   grpo/correct/text: 1.0
   grpo/invalid/text: 1.0
+opd:
+  teacher_temperature: 0.5
 reward:
   functions: [final_number]
 rollout:
-  prompts: 16
-  samples: 4
+  prompts: 32
+  samples: 2
   max_text_tokens: 16
   slots: 128
 trainer:
-  lr: 5.0e-5
+  lr: 1.5e-5
   schedule: linear
   warmup_steps: 3
   microbatch_tokens: 4096

@@ -52,11 +52,15 @@ def pack(trajectories: Sequence[Trajectory], device: torch.device) -> PackedTraj
             size += len(tokens)
         return table
 
+    shortest = min(t.prompt_length for t in trajectories) - 1
+    heads = torch.stack([t.prompt_ids[:shortest] for t in trajectories])
+    common = int((heads == heads[0]).all(0).cumprod(0).sum())
+    root = append(heads[0, :common], torch.arange(0))
     prefixes: dict[bytes, Tensor] = {}
     text_rows = []
     for trajectory in trajectories:
         if (prompt := trajectory.prompt_ids.numpy().tobytes()) not in prefixes:
-            prefixes[prompt] = append(trajectory.prompt_ids[:-1], torch.arange(0))
+            prefixes[prompt] = append(trajectory.prompt_ids[common:-1], root)
         table = append(trajectory.input_ids[trajectory.prompt_length - 1 : -1], prefixes[prompt])
         text_rows.append(table[trajectory.text_positions - 1])
     layout = AttentionLayout.causal(tables, [len(tokens) for tokens in ids], device)
