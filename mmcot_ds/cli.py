@@ -33,15 +33,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     train.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # passed by the deepspeed launcher
     train.set_defaults(action=_train)
 
-    demo = command("demo", "Train a tiny model on a toy task. Needs no download and no GPU.")
+    demo = command("demo", "Teach a tiny model to think by drawing. Needs no download and no GPU.")
     demo.add_argument("--output-dir", "--output_dir", default="runs/demo", metavar="D")
-    demo.set_defaults(action=_train, config=None, ds_config=None, overrides=[], nproc=1)
+    demo.add_argument("--seed", type=int, default=0, metavar="N", help="of the data, the model and every draw")
+    demo.set_defaults(action=_demo)
 
     evaluate = command("eval", "Measure the student, and the teacher with and without its privileged context.")
     _add_job_arguments(evaluate, "a run, whose last checkpoint is the student; also as the first argument")
     evaluate.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
     evaluate.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     evaluate.set_defaults(action=_eval)
+
+    prepare = command("prepare", "Tokenise the data and encode its images now, rather than when training starts.")
+    _add_job_arguments(prepare, argparse.SUPPRESS)
+    prepare.set_defaults(action=_prepare)
 
     verify = command("verify", "Check that rollouts and gradients don't depend on scheduling or sharding.")
     _add_job_arguments(verify, "default: runs/verify")
@@ -58,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, rest = parser.parse_known_args(argv)
     # argparse takes only one run of positional arguments, and overrides may stand between the flags.
     for word in rest:
-        if word.startswith("-") or args.command not in ("train", "eval", "verify"):
+        if word.startswith("-") or args.command not in ("train", "eval", "prepare", "verify"):
             flags = commands.choices[args.command]._option_string_actions
             parser.error(f"unknown argument '{word}'. {suggest(word.partition('=')[0], flags)}")
         args.overrides.append(word)
@@ -67,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
-    recipes = "grpo, opd, opd-privileged, hybrid"
+    recipes = "sft, grpo, opd, opd-privileged, hybrid"
     parser.add_argument("--config", metavar="C", help=f"a YAML file, or a recipe: {recipes}; default: a toy task")
     parser.add_argument("--ds_config", "--ds-config", metavar="F", help="a DeepSpeed config, which selects ZeRO")
     parser.add_argument("--output-dir", "--output_dir", metavar="D", help=output_help)
@@ -133,6 +138,26 @@ def _eval(args: argparse.Namespace) -> None:
     from mmcot_ds.training.comparison import compare
 
     _on_ranks(partial(compare, config, run, args.json), args.nproc)
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    config = _config(args)
+    from mmcot_ds.parallel.context import choose_device
+    from mmcot_ds.training.job import prepare_job
+
+    job = prepare_job(config, choose_device(config.parallel))
+    for name, split in (("train", job.train), ("eval", job.eval)):
+        if split is not None:
+            packed, longest = split.packed, max(split.packed.lengths("prompts"))
+            contents = f"{len(packed)} rows, {len(packed.images)} images, prompts of up to {longest} tokens"
+            print(f"{name}: {contents}, in {packed.folder}")
+
+
+def _demo(args: argparse.Namespace) -> None:
+    _refuse_launcher("The demo")
+    from mmcot_ds.demo.stages import run_demo
+
+    sys.exit(run_demo(Path(args.output_dir).expanduser(), args.seed))
 
 
 def _verify(args: argparse.Namespace) -> None:

@@ -1,9 +1,14 @@
-"""Opens the text files that users write, however their editor saved them."""
+"""The user's files: text, however their editor saved it, and the folder of their cache."""
 
 import codecs
+import os
 from pathlib import Path
 
 from mmcot_ds.errors import InputError
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmcot_ds"
 
 
 def read_text(path: Path, setting: str) -> str:

@@ -1,10 +1,11 @@
 """The built-in model and task, made on the spot so that the default run needs no download."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
+
+from mmcot_ds.text_files import user_cache
 
 MODEL = "builtin:toy"
 SPLITS = ("builtin:toy-train", "builtin:toy-eval")
@@ -19,11 +20,11 @@ def rows(split: str) -> list[dict[str, Any]]:
 
 def model_folder() -> Path:
     """A random two-layer Llama with a character tokenizer, written to the user's cache on first use."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmcot_ds" / "toy-1"
+    folder = user_cache() / "toy-1"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(dir=folder.parent))
-        _write_model(draft)
+        write_model(draft, "0123456789max(,)=")
         try:
             draft.rename(folder)
         except OSError:
@@ -33,24 +34,24 @@ def model_folder() -> Path:
     return folder
 
 
-def _write_model(folder: Path) -> None:
+def write_model(folder: Path, alphabet: str, seed: int = 0, layers: int = 2) -> None:
     import torch
     from tokenizers import Tokenizer, decoders, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     from mmcot_ds.randomness import generator_for
 
-    vocabulary = {token: i for i, token in enumerate(["<eos>", "<unk>", *"0123456789max(,)="])}
+    vocabulary = {token: i for i, token in enumerate(["<eos>", "<unk>", *alphabet])}
     characters = Tokenizer(models.BPE(vocabulary, merges=[], unk_token="<unk>"))
     characters.decoder = decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<eos>", unk_token="<unk>").save_pretrained(folder)
     config = LlamaConfig(
-        vocab_size=len(vocabulary), hidden_size=64, intermediate_size=128, num_hidden_layers=2,
+        vocab_size=len(vocabulary), hidden_size=64, intermediate_size=128, num_hidden_layers=layers,
         num_attention_heads=4, num_key_value_heads=2, bos_token_id=None, eos_token_id=0,
     )  # fmt: skip
     model = LlamaForCausalLM(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
-                parameter.normal_(0, 0.03, generator=generator_for(0, name))
+                parameter.normal_(0, 0.03, generator=generator_for(seed, name))
     model.save_pretrained(folder)

@@ -2,14 +2,26 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, fields
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Literal, NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 StopReason = Literal["eos", "length"]
+
+
+class Prompt(NamedTuple):
+    ids: Tensor  # [tokens] int64
+    images: tuple[str, ...] = ()  # their keys in the packed cache
+
+    @property
+    def key(self) -> tuple[bytes, tuple[str, ...]]:
+        """Equal for equal prompts."""
+        return self.ids.numpy().tobytes(), self.images
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +36,7 @@ class TextBlock:
 class ImageBlock:
     """A generated image. The tokens that hold its place in the sequence are forced, and carry no loss."""
 
-    token_ids: Tensor  # [tokens] int64
+    token_ids: Tensor  # [tokens] int64: a placeholder for each position, before the last
     codes: Tensor  # [positions, factors] int64
     old_factor_log_probs: Tensor  # [positions, factors] float32
 
@@ -43,6 +55,25 @@ class Trajectory:
     prompt_ids: Tensor  # [prompt_length] int64
     blocks: tuple[Block, ...]  # the response
     stop_reason: StopReason
+    prompt_images: tuple[str, ...] = ()  # a hash of each image's file
+
+    @property
+    def prompt(self) -> Prompt:
+        return Prompt(self.prompt_ids, self.prompt_images)
+
+    def after(self, prompt: Prompt) -> "Trajectory":
+        """The same response to another prompt."""
+        return replace(self, prompt_ids=prompt.ids, prompt_images=prompt.images)
+
+    @property
+    def images(self) -> list[ImageBlock]:
+        return [block for block in self.blocks if isinstance(block, ImageBlock)]
+
+    @property
+    def text_blocks_after_images(self) -> list[tuple[TextBlock, int]]:
+        """Each text block, and how many images were drawn before it."""
+        drawn = accumulate(isinstance(block, ImageBlock) for block in self.blocks)
+        return [(block, int(n)) for block, n in zip(self.blocks, drawn, strict=True) if isinstance(block, TextBlock)]
 
     @property
     def key(self) -> tuple[int, int]:
@@ -52,7 +83,7 @@ class Trajectory:
     @property
     def actions(self) -> dict[str, int]:
         """How many were sampled, in each modality."""
-        return {"text": len(self.text_old_log_probs)}
+        return {"text": len(self.text_positions), "image": sum(len(image.codes) for image in self.images)}
 
     @property
     def valid(self) -> bool:
@@ -63,16 +94,26 @@ class Trajectory:
     def prompt_length(self) -> int:
         return len(self.prompt_ids)
 
-    @property
+    @cached_property
     def input_ids(self) -> Tensor:
         """Prompt and response."""
         return torch.cat([self.prompt_ids, *(block.token_ids for block in self.blocks)])
 
-    @property
+    @cached_property
     def text_positions(self) -> Tensor:
         """Where the sampled text tokens are in `input_ids`."""
-        is_text = [torch.full_like(block.token_ids, isinstance(block, TextBlock)) for block in self.blocks]
-        return torch.cat(is_text).nonzero().flatten() + self.prompt_length
+        spans = [range(end - len(b.token_ids), end) for b, end in self._ends() if isinstance(b, TextBlock)]
+        return torch.tensor([position for span in spans for position in span], dtype=torch.int64)
+
+    @cached_property
+    def code_positions(self) -> Tensor:
+        """Where the placeholders of the sampled codes are in `input_ids`."""
+        spans = [range(end - 1 - len(b.codes), end - 1) for b, end in self._ends() if isinstance(b, ImageBlock)]
+        return torch.tensor([position for span in spans for position in span], dtype=torch.int64)
+
+    def _ends(self) -> list[tuple[Block, int]]:
+        ends = accumulate(len(block.token_ids) for block in self.blocks)
+        return [(block, self.prompt_length + end) for block, end in zip(self.blocks, ends, strict=True)]
 
     @property
     def text_ids(self) -> Tensor:
@@ -88,13 +129,13 @@ class Trajectory:
     @property
     def sampled_visual_codes(self) -> Tensor:
         """[positions, factors], over all images."""
-        parts = [block.codes for block in self.blocks if isinstance(block, ImageBlock)]
+        parts = [image.codes for image in self.images]
         return torch.cat(parts) if parts else torch.empty(0, 0, dtype=torch.int64)
 
     @property
     def visual_old_factor_log_probs(self) -> Tensor:
         """[positions, factors], over all images."""
-        parts = [block.old_factor_log_probs for block in self.blocks if isinstance(block, ImageBlock)]
+        parts = [image.old_factor_log_probs for image in self.images]
         return torch.cat(parts) if parts else torch.empty(0, 0)
 
 
@@ -127,7 +168,14 @@ def serialize(trajectories: list[Trajectory]) -> bytes:
         for j, block in enumerate(trajectory.blocks):
             tensors |= {f"{i}.{j}.{field.name}": getattr(block, field.name) for field in fields(block)}
         entry = {name: getattr(trajectory, name) for name in ("prompt_index", "group", "sample", "stop_reason")}
-        index.append(entry | {"prompt": prompt, "blocks": [kinds[type(block)] for block in trajectory.blocks]})
+        index.append(
+            entry
+            | {
+                "prompt": prompt,
+                "images": trajectory.prompt_images,
+                "blocks": [kinds[type(block)] for block in trajectory.blocks],
+            }
+        )
     tensors["index"] = torch.frombuffer(bytearray(json.dumps(index).encode()), dtype=torch.uint8)
     return safetensors.torch.save({name: tensor.clone() for name, tensor in tensors.items()})
 
@@ -138,5 +186,6 @@ def deserialize(data: bytes) -> list[Trajectory]:
     for i, entry in enumerate(json.loads(tensors["index"].numpy().tobytes())):
         classes = [_BLOCK_KINDS[kind] for kind in entry.pop("blocks")]
         blocks = tuple(cls(*(tensors[f"{i}.{j}.{f.name}"] for f in fields(cls))) for j, cls in enumerate(classes))
-        trajectories.append(Trajectory(prompt_ids=tensors[f"prompt.{entry.pop('prompt')}"], blocks=blocks, **entry))
+        ids, images = tensors[f"prompt.{entry.pop('prompt')}"], tuple(entry.pop("images"))
+        trajectories.append(Trajectory(prompt_ids=ids, prompt_images=images, blocks=blocks, **entry))
     return trajectories

@@ -33,3 +33,11 @@ def configure(assets, tmp_path):
     from helpers import small_config
 
     return lambda *args, **kwargs: small_config(assets, tmp_path / "run", *args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def pictures(assets):
+    """Adds tiny models that see or draw, and data with images, to the assets."""
+    from multimodal import write_assets
+
+    return write_assets(assets)

@@ -14,7 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from mmcot_ds import load_config, train
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.parallel.launcher import launch
+from mmcot_ds.training.scoring import Scorer
+from mmcot_ds.trajectory import Prompt
 
 ROOT = Path(__file__).parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -54,14 +57,14 @@ def constant(completions):
 """
 
 
-def write_tokenizer(folder, tokens=TOKENS):
+def write_tokenizer(folder, tokens=TOKENS, **settings):
     backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[("a", "b")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
+    defaults = {"extra_special_tokens": [TOKENS[0], TOKENS[2]], "chat_template": TEMPLATE}
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", extra_special_tokens=[TOKENS[0], TOKENS[2]],
-        chat_template=TEMPLATE,
-    ).save_pretrained(folder)  # fmt: skip
+        tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", **defaults | settings
+    ).save_pretrained(folder)
 
 
 def write_model(folder, family, seed=0, dtype=torch.float32, tokens=TOKENS, **settings):
@@ -132,7 +135,8 @@ def small_settings(assets, output, backend="fsdp2", family="llama", objective="g
         settings["teacher.template"] = "{prompt} a={answer}"
     elif objective != "grpo":
         settings["teacher.path"] = str(assets / "teacher")
-        settings["loss"] = {"opd/all/text": 0.5} | ({"grpo/all/text": 2.0} if objective == "both" else {})
+        settings["loss"] = {"opd/all/text": 0.5, "opd/all/image": 0.3}
+        settings["loss"] |= {"grpo/all/text": 2.0, "grpo/all/image": 1.5} if objective == "both" else {}
     return settings | {key.replace("__", "."): value for key, value in changes.items()}
 
 
@@ -224,16 +228,16 @@ def plain_policy(path, dtype="float32", **model):
 
 
 def scorer(vocabulary=VOCABULARY, temperature=1.0):
-    from mmcot_ds.training.scoring import Scorer
-
-    return Scorer(vocabulary, load_config(None, {"rollout.temperature": temperature}), DEVICE)
+    return Scorer(
+        TokenProtocol(vocabulary, frozenset()), load_config(None, {"rollout.temperature": temperature}), DEVICE
+    )
 
 
 def outcome(group=0, sample=0, prompt=3, length=5, advantage=1.0, route="correct", teaching="plain", reward=1.0):
     from mmcot_ds.objectives.routing import Outcome
 
-    actions, rewards = {"text": length}, {"first": reward}
-    return Outcome(group, sample, prompt, length, actions, "eos", rewards, reward, advantage, route, teaching)
+    actions, rewards = {"text": length, "image": 0}, {"first": reward}
+    return Outcome(group, sample, prompt, length, actions, 0, 0, "eos", rewards, reward, advantage, route, teaching)
 
 
 def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **rollout):
@@ -241,8 +245,9 @@ def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **roll
     from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
     from mmcot_ds.rollout.scheduling import StaticSchedule
 
-    engine = RolloutEngine(policy, RolloutConfig(**{"max_text_tokens": 14} | rollout), frozenset(stop_tokens), DEVICE)
-    batch = RolloutBatch(list(range(len(prompts))), prompts, samples, ("train", seed, 1))
+    protocol = TokenProtocol(policy.shapes.vocabulary, frozenset(stop_tokens))
+    engine = RolloutEngine(policy, RolloutConfig(**{"max_text_tokens": 14} | rollout), protocol, DEVICE)
+    batch = RolloutBatch(list(range(len(prompts))), list(map(Prompt, prompts)), samples, ("train", seed, 1))
     return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: (t.group, t.sample))
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from mmcot_ds import TextBlock, load_config
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.objectives.components import build_components
 from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.training.judging import route
@@ -45,11 +46,11 @@ def ours(assets, other, batch, settings):
     policy, frozen = plain_policy(assets / "llama")[0], Whole(plain_policy(other)[0])
     verdicts = [[Verdict("", {}, reward, "correct") for reward in group] for group in REWARDS]
     outcomes, _ = route([batch[:4], batch[4:]], verdicts, config)
-    components, scorer = build_components(config), Scorer(VOCABULARY, config, DEVICE)
+    components, scorer = build_components(config), Scorer(TokenProtocol(VOCABULARY, frozenset()), config, DEVICE)
     plan = plan_step(outcomes, components, budget=40)
     (works,) = assemble([plan.micro_batches], batch, [], components)
     consult([works], frozen, frozen, scorer)
-    scores = [scorer.score(policy, w.trajectories, w.lesson, w.reference_log_probs) for w in works]
+    scores = [scorer.score(policy, w.trajectories, w.lessons, w.reference) for w in works]
     loss = sum(loss_of(s, work, plan, components, Tally()) for s, work in zip(scores, works, strict=True))
     loss.backward()
     return loss, reference.gradients(policy)

@@ -58,6 +58,11 @@ def test_overrides(override, value):
         ("teacher={path: t, weights: average}", "teacher.path must be unset"),
         ("opd={top_k: 5, divergence: sampled_reverse_kl}", "opd.top_k doesn't apply"),
         ("opd={top_k: 1, top_k_tail: false}", "always zero"),
+        ("model.codec.name=vqgan", "unknown codec 'vqgan'"),
+        ("model.codec.levels=4", "set model.codec.name=pixels"),
+        ("model.codec={name: pixels, pixels_per_position: 3}", "must divide"),
+        ("model={path: m, lora: {rank: 1}, vision: {train: true}}", "under LoRA the vision tower stays frozen"),
+        ("rollout.guidance=2", "need rollout.max_images"),
         ("grpo.variant=drgrpo", "Did you mean 'dr_grpo'?"),
         ("reward.weights=[1,2]", "2 reward.weights for 1 reward.functions"),
         ("reward.format_pattern=(", "not a regular expression"),
@@ -77,6 +82,7 @@ def test_a_bad_override_is_named(override, message):
         ("grpo", ["routing.mode=privileged_wrong"], "nothing distils the wrong route"),
         ("grpo", ["trainer.steps_per_batch=65"], "more than the batch's 64 samples"),
         ("grpo", ["loss.opd/all/text=1", "teacher.weights=current"], "a teacher that differs from the student"),
+        ("sft", ["loss.grpo/all/text=1"], "can't share a run"),
         ("opd", [], "a teacher that differs from the student"),
         ("opd", ["teacher.path=t", "grpo.kl_weight=1"], "no grpo component has a weight"),
         ("opd", ["teacher.path=t", "teacher.template={prompt} {answer}"], "no teacher sees it"),
@@ -136,7 +142,7 @@ def test_the_examples_are_trainable():
 
 
 def test_the_schema_lists_only_components_that_exist():
-    config = load_config(None, {"loss": dict.fromkeys(LOSS_COMPONENTS, 1)})
+    config = load_config(None, {"loss": dict.fromkeys(LOSS_COMPONENTS, 1), "rollout.max_images": 1})
     assert tuple(component.name for component in build_components(config)) == LOSS_COMPONENTS
 
 

@@ -1,15 +1,13 @@
 import re
 
 import pytest
-from helpers import ROOT, write_jsonl
-from transformers import AutoTokenizer
+from helpers import DEVICE, ROOT, write_jsonl
 
 from mmcot_ds import InputError
-from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data.order import choose_rows
-from mmcot_ds.data.prompts import Encoder
 from mmcot_ds.data.rows import read_rows
 from mmcot_ds.rewards.builtin import final_number
+from mmcot_ds.training.job import prepare_job
 
 CLEAN = '{"question": "é\u2028?", "answer": "2"}\n{"prompt": "b", "extra": 1}\n'
 
@@ -40,11 +38,6 @@ def test_files_read_alike_however_they_were_saved(tmp_path, data):
         (b'{"prompt": " "}', "line 3: the prompt must be text"),
         (b'{"prompt": "a", "prompt": "b"}', "line 3: 'prompt' is given twice"),
         (b'{"prompt": [{"content": "a"}]}', "line 3: each message needs a 'role'"),
-        (
-            b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}',
-            "line 3: a message has a part that is not text",
-        ),
-        (b'{"prompt": "a", "images": ["a.png"]}', "line 3: column 'images' holds an image"),
         (b'{"prompt": "\xe9"}', "line 3, is not UTF-8"),
         (b'{"prompt": "\\ud83d"}', "line 3: half of an escaped character"),
     ],
@@ -61,12 +54,12 @@ def test_an_empty_file_is_refused(tmp_path):
 
 
 @pytest.fixture
-def render(assets, tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(assets / "llama")
-
+def render(configure, tmp_path):
     def run(prompt, room=100, **settings):
-        rows = read_rows(str(write_jsonl(tmp_path / "d.jsonl", [{"prompt": prompt}])), "data.train")
-        return tokenizer.decode(Encoder(tokenizer, DataConfig(train="d", **settings), room).encode_all(rows)[0])
+        data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": prompt}])
+        changes = {f"data__{key}": value for key, value in settings.items()}
+        job = prepare_job(configure(data__train=data, rollout__max_text_tokens=4096 - room, **changes), DEVICE)
+        return job.student.tokenizer.decode(job.train.packed.prompt(0).ids)
 
     return run
 

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mmcot_ds import load_rollouts
 from mmcot_ds.cli import main
 from mmcot_ds.parallel.context import join_ranks
-from mmcot_ds.rollout import engine
+from mmcot_ds.rollout import engine, script
 from mmcot_ds.training import scoring, trainer
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.loaded import load_models
@@ -73,16 +73,16 @@ def test_every_mode_gives_the_bits_of_a_plain_process(
 
 
 def seeded_by_rank(*arguments):
-    real = engine.uniforms
-    engine.uniforms = lambda count, kind, seed, *rest: real(count, kind, seed + int(os.environ["RANK"]), *rest)
+    real = script.uniforms
+    script.uniforms = lambda count, kind, seed, *rest: real(count, kind, seed + int(os.environ["RANK"]), *rest)
     workers.run_case(*arguments)
 
 
 def one_bit_flipped(*arguments):
     real = engine._trajectory
 
-    def flip(batch, sequence, reason):
-        trajectory = real(batch, sequence, reason)
+    def flip(batch, sequence, *ending):
+        trajectory = real(batch, sequence, *ending)
         if (sequence.group, sequence.sample) == (2, 1):
             trajectory.blocks[0].old_log_probs.view(torch.int32)[-1] ^= 1
         return trajectory
@@ -106,8 +106,7 @@ def training_on_other_bits(*arguments):
     real = scoring.Scorer.score
 
     def score(*inputs):
-        scores = real(*inputs)
-        return replace(scores, log_probs=scores.log_probs * (1 + 2**-23))
+        return {m: replace(s, factor_log_probs=s.factor_log_probs * (1 + 2**-23)) for m, s in real(*inputs).items()}
 
     scoring.Scorer.score = score
     workers.run_case(*arguments)

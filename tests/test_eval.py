@@ -71,7 +71,7 @@ def test_a_run_is_evaluated_at_its_last_checkpoint_and_left_as_it_was(configure,
     assert (report["update"], matches("student")) == (2, [False, True])
     assert matches("teacher") == [teacher_is == 0, teacher_is == -1]
     assert 0 < report["privileged_teacher"]["prompts"] <= 7
-    samples = [row for file in (run / "eval" / "update-000002").iterdir() for row in read_jsonl(file)]
+    samples = [row for file in (run / "eval" / "update-000002").glob("*.jsonl") for row in read_jsonl(file)]
     assert report["student"]["accuracy"] == sum(row["reward"] for row in samples) / 56
     assert files == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 

@@ -76,12 +76,12 @@ def ours(large, dtype, trajectories, weights):
     names, parameters = zip(*policy.named_parameters(), strict=True)
     logits, gradients = [], []
     for _ in range(2):
-        log_probs = scorer(VOCABULARY).score(policy, trajectories).log_probs
+        log_probs = scorer(VOCABULARY).score(policy, trajectories)["text"].log_probs
         gradients.append(dict(zip(names, torch.autograd.grad(log_probs @ weights, parameters), strict=True)))
     assert same_bytes(*gradients), "a backward pass run twice must give the same bits"
 
-    def keep_logits(batch, reducer):
-        return policy(batch, lambda chunk, rows: logits.append(chunk) or reducer(chunk, rows))
+    def keep_logits(batch, queries, reducers):
+        return policy(batch, queries, {"text": lambda x, rows: logits.append(x) or reducers["text"](x, rows)})
 
     with torch.no_grad():
         scorer(VOCABULARY).score(keep_logits, trajectories)

@@ -130,10 +130,12 @@ def step_under_every_split(config):
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         trainer = Trainer(job, load_models(job, context.device), context)
         for split in SPLITS:  # the last gives the ranks 3 and 1
-            plan = StepPlan({"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split])
+            plan = StepPlan(
+                {"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split], frozenset()
+            )
             (rounds,) = assemble([plan.dealt_to(context.rank, 2)], trajectories, [], trainer.components)
             accumulate(plan, rounds, trainer.components, trainer.scorer, trainer.backend, Tally())
-            trainer.backend.step(lr=0.0)
+            trainer.backend.step(0.0, plan.uses)
             shards, expected = trainer.backend.shards(), gradients(model)
             wanted = {s.name: expected[s.name].flatten()[s.start : s.start + len(s.master)] for s in shards}
             assert relative_error({shard.name: shard.exp_avg for shard in shards}, wanted) < 1e-5, split

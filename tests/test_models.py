@@ -33,7 +33,7 @@ ROTARY = {
 
 
 def score_and_differentiate(policy, trajectories):
-    log_probs = scorer().score(policy, trajectories).log_probs
+    log_probs = scorer().score(policy, trajectories)["text"].log_probs
     names, parameters = zip(*policy.named_parameters(), strict=True)
     return log_probs, dict(zip(names, torch.autograd.grad(log_probs.sum(), parameters), strict=True))
 

@@ -22,7 +22,7 @@ from mmcot_ds.training.schedule import learning_rate
 
 def scores_of(lengths, log_probs, old, reference=None):
     zeros = torch.zeros_like(old)
-    return Scores(lengths, log_probs, old, zeros, zeros, zeros, reference)
+    return Scores(lengths, log_probs[:, None], old[:, None], zeros, zeros, zeros, reference)
 
 
 def test_advantages():
@@ -62,7 +62,7 @@ def test_grpo_variants_match_their_formulas_off_policy(variant, kl_weight):
         outcome(sample=i, length=n, advantage=a) for i, (n, a) in enumerate(zip(lengths, advantages, strict=True))
     ]
     (component,) = build_components(config)
-    term = component.term(scores_of(lengths, current, old, reference), outcomes)
+    term = component.term({"text": scores_of(lengths, current, old, reference)}, outcomes)
     loss = term.loss / denominator(component, [component], outcomes)
 
     sequences = zip(*(x.split(lengths) for x in (current, old, reference)), advantages, strict=True)

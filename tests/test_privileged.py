@@ -6,24 +6,20 @@ import pytest
 import torch
 from helpers import DEVICE, generate, plain_policy, random_prompts, write_jsonl, write_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoTokenizer
 
 from mmcot_ds import InputError, load_config
-from mmcot_ds.config.schema import DataConfig
-from mmcot_ds.data.privileged import PrivilegedPrompts
-from mmcot_ds.data.prompts import Encoder
+from mmcot_ds.data.privileged import privileged_turns
 from mmcot_ds.data.rows import Row
 from mmcot_ds.kernels import vocabulary
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.judging import route
 from mmcot_ds.training.scoring import Scorer
 
 
-@pytest.fixture
-def privileged(assets):
-    encoder = Encoder(AutoTokenizer.from_pretrained(assets / "llama"), DataConfig(train="d"), room=40)
-    return lambda template, prompt="1+1", **columns: PrivilegedPrompts(template, [Row("d", prompt, columns)], encoder)
+def shown(template, prompt="1+1", **columns):
+    return ["".join(turn.parts) for turn in privileged_turns(template, Row("d", prompt, columns), {})]
 
 
 @pytest.mark.parametrize(
@@ -36,22 +32,23 @@ def privileged(assets):
         ("{prompt} {extra.steps} {Final Answer}", {"extra": {"steps": ["é"]}, "Final Answer": 2}, '1+1 ["é"] 2'),
     ],
 )
-def test_templates(privileged, template, columns, expected):
-    assert privileged(template, **columns).row(0, {}).prompt == expected
+def test_templates(template, columns, expected):
+    assert shown(template, **columns) == [expected]
 
 
-def test_the_context_joins_the_last_user_turn_and_leaves_the_row_alone(privileged):
+def test_the_context_joins_the_last_user_turn_and_leaves_the_row_alone():
     turns = [{"role": role, "content": str(i)} for i, role in enumerate(["user", "assistant", "user", "assistant"])]
-    shown = privileged("{prompt}={answer}", turns, answer=9).row(0, {}).prompt
-    assert [turn["content"] for turn in shown] == ["0", "1", "2=9", "3"]
+    assert shown("{prompt}={answer}", turns, answer=9) == ["0", "1", "2=9", "3"]
     assert turns[2]["content"] == "2"
 
 
-def test_feedback_that_is_missing_or_too_long_gives_no_prompt_rather_than_a_cut_one(privileged):
-    prompts = privileged("{prompt} {feedback}")
-    assert len(prompts.ids(0, {"feedback": "1" * 32})) == 40
-    assert prompts.ids(0, {"feedback": "1" * 33}) is None
-    assert prompts.ids(0, {"feedback": None}) is None
+def test_feedback_that_is_missing_or_too_long_gives_no_prompt_rather_than_a_cut_one(configure, tmp_path):
+    settings = {"teacher__template": "{prompt} {feedback}", "rollout__max_text_tokens": 4096 - 40}
+    data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": "1+1"}])
+    split = prepare_job(configure(objective="hybrid", data__train=data, **settings), DEVICE).train
+    assert len(split.privileged_prompt(0, {"feedback": "1" * 32}).ids) == 40
+    assert split.privileged_prompt(0, {"feedback": "1" * 33}) is None
+    assert split.privileged_prompt(0, {"feedback": None}) is None
 
 
 @pytest.mark.parametrize(
@@ -102,11 +99,11 @@ def test_no_divergence_holds_tokens_times_vocabulary_and_chunks_change_nothing(t
         plain_policy(write_model(tmp_path / f"{i}", "llama", i, vocab_size=301)) for i in (0, 1)
     )
     trajectories = generate(student, random_prompts(5, 9), samples=6, stop_tokens=[])
-    scorer, found = Scorer(301, load_config(None, {"opd": opd}), DEVICE), {}
+    scorer, found = Scorer(TokenProtocol(301, frozenset()), load_config(None, {"opd": opd}), DEVICE), {}
     for rows in (32, 1024):
         monkeypatch.setitem(vocabulary.CHUNK_ROWS, DEVICE.type, rows)
         with Widest() as widest:
-            losses = scorer.score(student, trajectories, scorer.lesson(teacher, trajectories[:7])).distillation
+            losses = scorer.score(student, trajectories, scorer.lessons(teacher, trajectories[:7]))["text"].distillation
             found[widest] = losses, *torch.autograd.grad(losses.sum(), student.model.norm.weight)
     (small, large), (chunked, whole) = found, found.values()
     assert (small.rows, large.rows >= 12 * 14) == (32, True)

@@ -13,7 +13,7 @@ from mmcot_ds.objectives.grpo import policy_loss
 from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, StaticSchedule
 from mmcot_ds.training.exchange import into_groups
-from mmcot_ds.trajectory import deserialize, digest, serialize
+from mmcot_ds.trajectory import Prompt, deserialize, digest, serialize
 
 PROMPTS = random_prompts(1, 5, 60, 64, 65, 130)
 
@@ -30,15 +30,15 @@ def test_slots_and_graphs_change_no_bit_and_training_reproduces_them(assets, fam
     for slots, graphs in [(1, True), (4, False), (7, True)]:
         assert digests(generate(policy, PROMPTS, slots=slots, cuda_graphs=graphs)) == digests(first)
     for packing in (first, first[::-1], first[7:8]):
-        scores = scorer().score(policy, packing)
-        assert same_bytes(scores.log_probs, scores.old_log_probs)
+        scores = scorer().score(policy, packing)["text"]
+        assert same_bytes(scores.factor_log_probs, scores.old_factor_log_probs)
 
 
 def test_an_engine_that_is_reused_and_grows_gives_what_a_fresh_one_does(assets):
-    policy, _ = plain_policy(assets / "llama")
-    engine = RolloutEngine(policy, RolloutConfig(max_text_tokens=14, slots=5), frozenset(STOP_TOKENS), DEVICE)
+    policy, source = plain_policy(assets / "llama")
+    engine = RolloutEngine(policy, RolloutConfig(max_text_tokens=14, slots=5), source.protocol, DEVICE)
     for prompts in (PROMPTS[:1], PROMPTS, PROMPTS[1:3]):
-        batch = RolloutBatch(list(range(len(prompts))), prompts, 3, ("train", 0, 1))
+        batch = RolloutBatch(list(range(len(prompts))), list(map(Prompt, prompts)), 3, ("train", 0, 1))
         found = engine.generate(batch, StaticSchedule(len(batch), 0, 1))
         assert sorted(digests(found)) == sorted(digests(generate(policy, prompts)))
 
@@ -46,7 +46,7 @@ def test_an_engine_that_is_reused_and_grows_gives_what_a_fresh_one_does(assets):
 def test_temperature_and_top_p_give_a_ratio_of_exactly_one(assets):
     policy, _ = plain_policy(assets / "qwen2")
     trajectories = generate(policy, PROMPTS, temperature=0.7, top_p=0.8)
-    scores = scorer(temperature=0.7).score(policy, trajectories)
+    scores = scorer(temperature=0.7).score(policy, trajectories)["text"]
     losses, _ = policy_loss(scores, torch.ones_like(scores.log_probs), GrpoConfig())
     assert (losses == -1).all()
     stock = reference.stock_model(assets / "qwen2")
@@ -74,13 +74,13 @@ def test_head_rows_without_a_token_are_masked_alike_in_sampling_and_scoring(asse
     policy.lm_head.weight.data[len(TOKENS) :] *= 1000
     raised = generate(policy, PROMPTS)
     assert digests(raised) == digests(before)
-    scores = scorer().score(policy, raised)
-    assert same_bytes(scores.log_probs, scores.old_log_probs)
+    scores = scorer().score(policy, raised)["text"]
+    assert same_bytes(scores.factor_log_probs, scores.old_factor_log_probs)
 
 
 def test_either_eos_ends_a_sequence_and_gets_gradient_though_one_is_also_the_pad(assets):
     policy, source = plain_policy(assets / "qwen2")
-    assert source.stop_tokens == set(STOP_TOKENS)
+    assert source.protocol.stop_tokens == set(STOP_TOKENS)
     trajectories = generate(policy, PROMPTS, samples=8)
     assert {t.stop_reason for t in trajectories} == {"eos", "length"}
     for trajectory in trajectories:
@@ -90,7 +90,7 @@ def test_either_eos_ends_a_sequence_and_gets_gradient_though_one_is_also_the_pad
         assert trajectory.valid or len(body) == 13
     for stop in STOP_TOKENS:
         ended = next(t for t in trajectories if t.input_ids[-1] == stop)
-        log_probs = scorer().score(policy, [ended]).log_probs
+        log_probs = scorer().score(policy, [ended])["text"].log_probs
         assert len(log_probs) == len(ended.input_ids) - ended.prompt_length
         (gradient,) = torch.autograd.grad(log_probs[-1], policy.lm_head.weight)
         assert gradient.norm(dim=1).argmax() == stop
@@ -102,7 +102,7 @@ def test_a_split_that_the_tokenizer_would_never_make_reaches_student_and_teacher
     assert source.tokenizer.encode(source.tokenizer.decode(ids), add_special_tokens=False) != ids
     sent = Trajectory(0, 0, 0, PROMPTS[1], (TextBlock(torch.tensor(ids), torch.zeros(3)),), "length")
     arrived = deserialize(serialize([sent]))
-    scores = scorer().score(student, arrived, scorer().lesson(teacher, arrived))
+    scores = scorer().score(student, arrived, scorer().lessons(teacher, arrived))["text"]
     stock, stock_teacher = reference.stock_model(assets / "llama"), reference.stock_model(assets / "teacher")
     assert scores.log_probs.tolist() == pytest.approx(reference.log_probs(stock, sent).tolist(), abs=1e-5)
     assert scores.divergences.mean().item() == pytest.approx(

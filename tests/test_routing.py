@@ -92,9 +92,9 @@ def step_loss(config, samples, model, teacher, initial):
         return formulas.opd(reference.distributions(model, t).exp(), q, t.text_ids, config.opd).sum(), len(q)
 
     loss = 0
-    for name, weight in config.loss.items():
+    for name, weight in config.components.items():
         shares = "/all/" not in name and config.routing.denominator == "shared"
-        sharers = [other for other in config.loss if "/all/" not in other] if shares else [name]
+        sharers = [other for other in config.components if "/all/" not in other] if shares else [name]
         parts = [(s, *part(name, s)) for s in samples if any(covers(other, s, config) for other in sharers)]
         size = sum(size for _, _, size in parts)
         loss = loss + sum(weight * total / size for s, total, _ in parts if covers(name, s, config))
@@ -129,11 +129,13 @@ def check_second_update(config, tolerance=1e-5):
     assert row["loss"] == pytest.approx(torch.stack(losses).mean().item(), abs=tolerance)
     assert row["grad_norm"] == pytest.approx(statistics.mean(norms), rel=tolerance)
     assert not averages or relative_error(saved(run, "average"), averages) < 1e-6
-    for name in config.loss:
+    for name in config.components:
         assert row[f"count/{name}"] == sum(len(s.trajectory.text_ids) for s in samples if covers(name, s, config))
     for route in ("correct", "wrong", "invalid", "no_verdict"):
         assert row[f"routes/{route}"] == sum(s.route == route for s in samples) / len(samples)
-    in_first_step = [s for s in samples[: len(samples) // steps] if any(covers(n, s, config) for n in config.loss)]
+    in_first_step = [
+        s for s in samples[: len(samples) // steps] if any(covers(n, s, config) for n in config.components)
+    ]
     assert row["logprob_gap_actions"] == sum(len(s.trajectory.text_ids) for s in in_first_step)
     assert first["logprob_gap"] == row["logprob_gap"] == 0
     return samples, row

@@ -49,7 +49,7 @@ def test_the_run_directory(configure, assets, tmp_path):
     assert [path.name for path in sorted((run / "checkpoints").iterdir())] == ["update-000002", "update-000003"]
     assert [(row["update"], "eval/teacher_kl" in row) for row in metrics] == [(1, False), (2, True), (3, True)]
     assert [row["update"] for row in read_jsonl(run / "eval.jsonl")] == [0, 2, 3]
-    held_out = [row["reward"] for file in (run / "eval" / "update-000003").iterdir() for row in read_jsonl(file)]
+    held_out = [row["reward"] for file in (run / "eval" / "update-000003").glob("*.jsonl") for row in read_jsonl(file)]
     assert (len(held_out), sum(held_out) / 7) == (7, pytest.approx(metrics[2]["eval/reward"]))
     for row in metrics:
         trajectories = load_rollouts(run, row["update"])

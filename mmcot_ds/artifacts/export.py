@@ -1,14 +1,16 @@
 """Writes a run's latest float32 weights as a transformers model, or as a PEFT adapter for a LoRA run."""
 
+import shutil
 from pathlib import Path
-
-import torch
 
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.errors import InputError
-from mmcot_ds.models.loading import attach_lora, load_network
+from mmcot_ds.models import codes
+from mmcot_ds.models.loading import trainable_network
 from mmcot_ds.models.source import open_model
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 def export(run_dir: Path, target: Path) -> int:
@@ -17,15 +19,23 @@ def export(run_dir: Path, target: Path) -> int:
     config, checkpoint = run.config(), checkpoints.require_latest(run)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--to: '{target}' exists and is not an empty folder.")
-    source = open_model(config.model.path, "model.path")
-    network = load_network(source)
-    saved = attach_lora(network, config.model.lora, config.run.seed) if config.model.lora.rank else network
+    source = open_model(config.model.path, "model.path", config.model)
+    network, saver = trainable_network(source, config.model, config.run.seed)
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     if {n: list(p.shape) for n, p in trained.items()} != {n: p["shape"] for n, p in checkpoint.parameters.items()}:
         raise InputError(f"'{config.model.path}' is no longer the model that '{run_dir}' trained.")
     for name, parameter in trained.items():
         parameter.data = checkpoint.master(name)
-    network.config.dtype = torch.float32
-    saved.save_pretrained(target)
+    target.mkdir(parents=True, exist_ok=True)
+    if source.attached is not None:  # in files of their own, so that transformers finds nothing unexpected
+        codes.save_attached(getattr(network, codes.ATTACHED), source.attached, target)
+        delattr(network, codes.ATTACHED)
+    if saver is network:
+        network.float().save_pretrained(target)  # frozen weights are widened too, since a folder has one dtype
+    else:
+        saver.save_pretrained(target, save_embedding_layers=source.attached is not None)
     source.tokenizer.save_pretrained(target)
+    for name in _PROCESSOR_FILES if source.family.tower else ():
+        if file := source.files.find(name):
+            shutil.copyfile(file, target / name)
     return checkpoint.update

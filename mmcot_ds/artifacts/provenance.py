@@ -14,7 +14,7 @@ _FREE = (
     "run.updates", "run.output_dir", "model.path", "model.activation_checkpointing", "teacher.path", "data.train",
     "data.eval", "rollout.scheduling", "rollout.cache_autocast", "rollout.slots", "rollout.cuda_graphs",
     "rollout.release_memory", "teacher.shard", "trainer.microbatch_tokens", "eval.", "checkpoint.", "parallel.",
-    "tracking.",
+    "tracking.", "data.cache_root", "data.max_image_pixels", "model.codec.",
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """Stored rollouts: exact tensors for programs, and beside them the text and rewards for people."""
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,11 @@ def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdi
 def read_folder(folder: Path) -> list[Trajectory]:
     found = [t for file in folder.glob("rank-*.safetensors") for t in deserialize(file.read_bytes())]
     return sorted(found, key=lambda trajectory: trajectory.key)
+
+
+def read_verdicts(folder: Path) -> list[dict[str, Any]]:
+    lines = [line for file in folder.glob("rank-*.jsonl") for line in file.read_text(encoding="utf-8").split("\n")]
+    return sorted(map(json.loads, filter(None, lines)), key=lambda row: (row["group"], row["sample"]))
 
 
 def load_rollouts(run_dir: str | os.PathLike[str], update: int) -> list[Trajectory]:

@@ -8,8 +8,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from mmcot_ds.config.template import placeholders
 from mmcot_ds.errors import suggest
 
+MODALITIES = ("text", "image")
+_ROUTES = ("all", "correct", "wrong", "invalid")
 LOSS_COMPONENTS = tuple(
-    f"{objective}/{route}/text" for objective in ("grpo", "opd") for route in ("all", "correct", "wrong", "invalid")
+    f"{objective}/{route}/{modality}"
+    for objective, routes in {"sft": ("all",), "grpo": _ROUTES, "opd": _ROUTES}.items()
+    for route in routes
+    for modality in MODALITIES
 )
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -51,11 +56,44 @@ class LoraConfig(Section):
         return targets
 
 
+class VisionConfig(Section):
+    train: bool = False
+    split_images: bool | None = None
+    max_pixels: Size | None = None
+
+
+class CodecConfig(Section):
+    name: Text | None = None
+    width: Size = 16
+    height: Size = 16
+    grey: bool = False
+    levels: Annotated[int, Field(ge=2, le=256)] = 8
+    pixels_per_position: Size = 1
+
+    @model_validator(mode="after")
+    def _describes_a_codec(self) -> Self:
+        if self.name not in (None, "pixels") and ":" not in str(self.name):
+            raise ValueError(f"unknown codec '{self.name}'. Choose 'pixels', or name your own as file.py:function")
+        if self.name != "pixels" and set(self.model_dump(exclude_defaults=True)) - {"name"}:
+            raise ValueError("its sizes are for the built-in codec: set model.codec.name=pixels")
+        if self.width % self.pixels_per_position:
+            raise ValueError("model.codec.pixels_per_position must divide model.codec.width")
+        return self
+
+
 class ModelConfig(Section):
     path: Text
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     activation_checkpointing: bool = False
     lora: LoraConfig = LoraConfig()
+    vision: VisionConfig = VisionConfig()
+    codec: CodecConfig = CodecConfig()
+
+    @model_validator(mode="after")
+    def _an_adapter_can_hold_it(self) -> Self:
+        if self.lora.rank and self.vision.train:
+            raise ValueError("model.vision.train needs full fine-tuning: under LoRA the vision tower stays frozen")
+        return self
 
 
 class TeacherConfig(Section):
@@ -94,13 +132,19 @@ class DataConfig(Section):
     shuffle: bool = True
     chat_template: bool = True
     system_prompt: Text | None = None
+    max_image_pixels: Size = 50_000_000
+    cache_root: Text | None = None
 
 
 class RolloutConfig(Section):
     prompts: Size = 8
     samples: Size = 8
     max_text_tokens: Size = 256
+    max_images: Count = 0
+    image_first: bool = False
     temperature: Positive = 1.0
+    image_temperature: Positive = 1.0
+    guidance: Annotated[float, Field(ge=1)] = 1.0
     top_k: Count = 0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     scheduling: Literal["static", "dynamic"] = "dynamic"
@@ -108,6 +152,12 @@ class RolloutConfig(Section):
     slots: Size = 64
     cuda_graphs: bool = True
     release_memory: bool = False
+
+    @model_validator(mode="after")
+    def _images_are_allowed(self) -> Self:
+        if not self.max_images and (self.image_first or self.guidance != 1):
+            raise ValueError("rollout.image_first and rollout.guidance need rollout.max_images of 1 or more")
+        return self
 
 
 class RewardConfig(Section):
@@ -135,6 +185,8 @@ class GrpoConfig(Section):
     variant: Literal["dapo", "original", "dr_grpo", "gspo", "cispo"] = "dapo"
     clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
     clip_high: NonNegative = 0.2
+    image_clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
+    image_clip_high: NonNegative = 0.2
     cispo_cap: Annotated[float, Field(ge=1)] = 5.0
     scale_by_std: bool = True
     std_eps: Positive = 1e-4
@@ -205,7 +257,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     routing: RoutingConfig = RoutingConfig()
-    loss: dict[str, NonNegative] = {"grpo/all/text": 1.0}
+    loss: dict[str, NonNegative] = {"grpo/all/text": 1.0, "grpo/all/image": 1.0}
     grpo: GrpoConfig = GrpoConfig()
     opd: OpdConfig = OpdConfig()
     trainer: TrainerConfig = TrainerConfig()
@@ -214,9 +266,14 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     tracking: TrackingConfig = TrackingConfig()
 
+    @property
+    def components(self) -> dict[str, float]:
+        """Those with a weight. The ones for images count only where images may be drawn."""
+        names = [name for name in LOSS_COMPONENTS if self.rollout.max_images or not name.endswith("/image")]
+        return {name: self.loss[name] for name in names if self.loss.get(name, 0)}
+
     def uses(self, objective: str) -> bool:
-        """Whether a component of this objective has weight."""
-        return any(weight > 0 and name.startswith(f"{objective}/") for name, weight in self.loss.items())
+        return any(name.startswith(f"{objective}/") for name in self.components)
 
     @property
     def is_privileged(self) -> bool:
@@ -229,6 +286,11 @@ class Config(Section):
         for name in loss:
             if name not in LOSS_COMPONENTS:
                 raise ValueError(f"unknown component '{name}'. {suggest(name, LOSS_COMPONENTS)}")
-        if not any(loss.values()):
-            raise ValueError("no component has a weight above zero, so there is nothing to learn from")
         return loss
+
+    @model_validator(mode="after")
+    def _something_to_learn(self) -> Self:
+        if not self.components:
+            remark = " Those for images need rollout.max_images." if any(self.loss.values()) else ""
+            raise ValueError(f"loss: no component has a weight above zero, so there is nothing to learn from.{remark}")
+        return self

@@ -1,6 +1,5 @@
 """Text with {placeholders}. Unlike str.format, it reads no attribute and takes any name."""
 
-from collections.abc import Mapping
 from string import Formatter
 
 _ESCAPING = "Write a literal brace twice: {{ or }}"
@@ -16,5 +15,6 @@ def placeholders(template: str) -> list[str]:
     return [name for name, _, _ in fields if name]
 
 
-def fill(template: str, values: Mapping[str, str]) -> str:
-    return "".join(text + (values[name] if name else "") for text, name, _, _ in Formatter().parse(template))
+def pieces(template: str) -> list[tuple[str, str | None]]:
+    """Each literal text, and the placeholder that follows it."""
+    return [(text, name) for text, name, _, _ in Formatter().parse(template)]

@@ -7,11 +7,14 @@ from mmcot_ds.errors import InputError
 
 def check_trainable(config: Config) -> None:
     teacher, rewards, distils = config.teacher, config.reward.functions, config.uses("opd")
-    routes = {name.split("/")[1] for name, weight in config.loss.items() if weight}
-    distilled = {name.split("/")[1] for name, weight in config.loss.items() if weight and name.startswith("opd/")}
+    routes = {name.split("/")[1] for name in config.components}
+    distilled = {name.split("/")[1] for name in config.components if name.startswith("opd/")}
     by_verdict, wanted = config.routing.mode == "privileged_wrong", placeholders(teacher.template or "")
-    samples = config.rollout.prompts * config.rollout.samples
+    samples = config.rollout.prompts * (1 if config.uses("sft") else config.rollout.samples)
     faults = {
+        "SFT trains on the data's completions, and can't share a run with GRPO or OPD, which train on samples.": (
+            config.uses("sft") and (distils or config.uses("grpo"))
+        ),
         "GRPO needs a reward: set reward.functions, for example to [final_number].": (
             config.uses("grpo") and not rewards
         ),

@@ -1,75 +1,109 @@
-"""Renders and tokenises prompts."""
+"""Renders and tokenises prompts, and the responses that SFT trains on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from jinja2 import TemplateError
-from torch import Tensor
 
 from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data.rows import Row
+from mmcot_ds.data.turns import Part, Turn
 from mmcot_ds.errors import InputError
-
-_ROWS_AT_ONCE = 1024
+from mmcot_ds.models.source import ModelSource
 
 
 @dataclass(frozen=True)
-class PromptSet:
-    rows: list[Row]
-    ids: list[Tensor]  # for each row
+class Draft:
+    """A prompt that is ready to be tokenised."""
+
+    row: Row
+    turns: list[Turn]
+    expansions: Sequence[str] = ()  # the text that stands for each of its images
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, config: DataConfig, room: int) -> None:
-        """`room` is what the model's context leaves for a prompt. A longer one is never cut."""
-        self._tokenizer, self._system_prompt, self._room = tokenizer, config.system_prompt, room
-        self._templated = config.chat_template and tokenizer.chat_template is not None
+    def __init__(self, model: ModelSource, config: DataConfig) -> None:
+        self._tokenizer, self._sight, self._protocol = model.tokenizer, model.sight, model.protocol
+        self._system_prompt = config.system_prompt
+        self._templated = config.chat_template and model.tokenizer.chat_template is not None
+        self._typed = self._templated and self._sight is not None and self._sight.in_template
         if config.system_prompt is not None and not self._templated:
             raise InputError(
                 "data.system_prompt needs a chat template, which the tokenizer lacks or the config turns off."
             )
 
-    def encode(self, row: Row) -> Tensor | None:
-        """None if it doesn't fit."""
-        (tokens,) = self._tokenize([row])
-        return torch.tensor(tokens) if 0 < len(tokens) <= self._room else None
+    def prompts(self, drafts: Sequence[Draft]) -> list[list[int]]:
+        texts = [self._expand(self._render(draft) if self._templated else self._raw(draft), draft) for draft in drafts]
+        # A language model's template writes its own special tokens. A processor's may leave them to the tokenizer.
+        special = not self._templated or (self._typed and not texts[0].startswith(self._tokenizer.bos_token or ""))
+        return self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
-    def encode_all(self, rows: list[Row]) -> list[Tensor]:
-        """Refuses a row that doesn't fit."""
-        ids = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            batch = rows[start : start + _ROWS_AT_ONCE]
-            for row, tokens in zip(batch, self._tokenize(batch), strict=True):
-                if not 0 < len(tokens) <= self._room:
-                    raise InputError(
-                        f"{row.origin}: the prompt has {len(tokens)} tokens, and the model's context has room for 1 to "
-                        f"{self._room} beside rollout.max_text_tokens. Shorten the prompt or lower that setting."
-                    )
-                ids.append(torch.tensor(tokens))
-        return ids
+    def response(self, parts: Sequence[Part], origin: str) -> list[int]:
+        """With the end-of-sequence token, and each image as the model would draw it."""
+        drawing, ids, text = self._protocol.drawing, [], ""
+        reserved = {*self._protocol.forbidden, *self._protocol.stop_tokens, *([drawing.begin] if drawing else [])}
+        for part in [*parts, None]:
+            if isinstance(part, str):
+                text += part
+                continue
+            tokens, text = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], ""
+            if found := reserved.intersection(tokens):
+                token = self._tokenizer.convert_ids_to_tokens(found.pop())
+                raise InputError(f"{origin}: the completion holds {token}, which only the trainer may put there.")
+            ids += tokens
+            if part is not None:
+                assert drawing is not None
+                ids += [drawing.begin, *[drawing.placeholder] * drawing.positions, drawing.end]
+        if self._tokenizer.eos_token_id is None:
+            raise InputError("SFT needs a tokenizer with an end-of-sequence token.")
+        return [*ids, self._tokenizer.eos_token_id]
 
-    def _tokenize(self, rows: list[Row]) -> list[list[int]]:
-        texts = [self._render(row) if self._templated else _raw(row) for row in rows]
-        # A chat template writes its own special tokens.
-        return self._tokenizer(texts, add_special_tokens=not self._templated, verbose=False)["input_ids"]
+    def _expand(self, text: str, draft: Draft) -> str:
+        if self._sight is None:
+            return text
+        first, *rest = text.split(self._sight.marker)
+        if len(rest) != len(draft.expansions):
+            raise InputError(
+                f"{draft.row.origin}: the rendered prompt has {len(rest)} of '{self._sight.marker}' for "
+                f"{len(draft.expansions)} image(s). Its text must not hold that token, and the chat template must "
+                "write one for each image."
+            )
+        return first + "".join(expansion + after for expansion, after in zip(draft.expansions, rest, strict=True))
 
-    def _render(self, row: Row) -> str:
-        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        if self._system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        begun = messages[-1]["role"] == "assistant"
+    def _text(self, turn: Turn) -> str:
+        bare = "" if self._sight is None else self._sight.bare
+        return "".join(part if isinstance(part, str) else bare for part in turn.parts)
+
+    def _raw(self, draft: Draft) -> str:
+        if not isinstance(draft.row.prompt, str):
+            raise InputError(
+                f"{draft.row.origin}: messages need a chat template, which the tokenizer lacks or the config turns off."
+            )
+        return self._text(draft.turns[0])
+
+    def _content(self, turn: Turn) -> Any:
+        if not self._typed:
+            return self._text(turn)
+        typed: list[dict[str, str]] = []
+        for part in turn.parts or [""]:
+            if not isinstance(part, str):
+                typed.append({"type": "image"})
+            elif typed and typed[-1]["type"] == "text":  # some templates put a separator between parts
+                typed[-1]["text"] += part
+            else:
+                typed.append({"type": "text", "text": part})
+        return typed
+
+    def _render(self, draft: Draft) -> str:
+        turns = draft.turns
+        if self._system_prompt is not None and turns[0].role != "system":
+            turns = [Turn("system", [self._system_prompt]), *turns]
+        messages = [turn.extra | {"role": turn.role, "content": self._content(turn)} for turn in turns]
+        begun = turns[-1].role == "assistant"
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
             )
-        except (TemplateError, ValueError) as error:
-            raise InputError(f"{row.origin}: the chat template refuses this prompt: {error}") from None
-
-
-def _raw(row: Row) -> str:
-    if not isinstance(row.prompt, str):
-        raise InputError(
-            f"{row.origin}: messages need a chat template, which the tokenizer lacks or the config turns off."
-        )
-    return row.prompt
+        except (TemplateError, ValueError, TypeError) as error:
+            raise InputError(f"{draft.row.origin}: the chat template refuses this prompt: {error}") from None

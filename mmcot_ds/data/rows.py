@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ from mmcot_ds.errors import InputError
 from mmcot_ds.text_files import read_text
 
 Messages = list[dict[str, Any]]
-_KNOWN_COLUMNS = ("prompt", "question", "answer", "privileged_context")
-_IMAGE_COLUMNS = ("image", "images")
+_KNOWN_COLUMNS = ("prompt", "question", "answer", "completion", "privileged_context", "image", "images")
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class Row:
     origin: str  # file and line, for messages
     prompt: str | Messages
     columns: dict[str, Any]  # everything but `prompt`
+    folder: Path = Path()  # what the paths of its images count from
 
 
 def read_rows(source: str, setting: str) -> list[Row]:
@@ -38,7 +38,7 @@ def read_rows(source: str, setting: str) -> list[Row]:
             except ValueError as error:
                 problem = error.msg if isinstance(error, json.JSONDecodeError) else error
                 raise InputError(f"{origin}: {problem}. {setting} must be JSONL: one JSON object a line.") from None
-            rows.append(_row(record, origin))
+            rows.append(replace(_row(record, origin), folder=Path(source).expanduser().parent))
     if not rows:
         raise InputError(f"{setting}: '{source}' has no rows.")
     return rows
@@ -69,8 +69,6 @@ def _row(record: Any, origin: str) -> Row:
         plain = name.strip().lower()
         if plain in _KNOWN_COLUMNS and plain not in columns:
             columns[plain] = columns.pop(name)
-        if plain in _IMAGE_COLUMNS and record[name]:
-            raise InputError(f"{origin}: column '{name}' holds an image, and only text models are supported.")
     prompt = columns.pop("prompt", None)
     if prompt is None:
         prompt = columns.get("question")
@@ -89,7 +87,7 @@ def _message(message: Any, origin: str) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
-            raise InputError(f"{origin}: a message has a part that is not text, and only text models are supported.")
+            return message
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"{origin}: a message's 'content' must be text, not {content!r}.")

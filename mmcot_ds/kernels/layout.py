@@ -39,3 +39,10 @@ class AttentionLayout:
             max_keys=max(lengths),
             derived={},
         )
+
+    @classmethod
+    def full(cls, length: int, device: torch.device) -> "AttentionLayout":
+        """One sequence, in which every query sees every key."""
+        entries = torch.arange(length, dtype=torch.int32, device=device)
+        bounds = torch.arange(2, dtype=torch.int32, device=device) * length
+        return cls(bounds, bounds[:1], entries, torch.full_like(entries, length - 1), length, length, {})

@@ -56,6 +56,12 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _kernels(gate).swiglu(gate, up)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """In its exact form, and spelt out because torch's own rounds an element by its place in a CPU's loop."""
+    wide = x.float()
+    return (wide * 0.5 * (torch.erf(wide * 0.5**0.5) + 1)).to(x.dtype)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
     """q [queries, heads, dim] over the pools k and v [rows, key heads, dim]."""
     return _kernels(q).attention(q, k, v, layout)

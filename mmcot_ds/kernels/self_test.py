@@ -22,11 +22,13 @@ SEQUENCE = 150
 class KernelShapes:
     linears: frozenset[tuple[int, int]]  # (out, in)
     norms: frozenset[int]
+    layers: int
     heads: int
     key_heads: int
     head_dim: int
     head_rows: int
     vocabulary: int
+    code_size: int  # 0 for a model that doesn't draw
 
 
 class InvarianceError(RuntimeError):
@@ -62,6 +64,9 @@ def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> I
     yield by_rows("rotary", lambda x, angle: ops.rotate(x, angle.cos(), angle.sin()), heads, angles)
     log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
     yield by_rows("log-softmax", log_softmax, noise(rows, shapes.head_rows))
+    if size := shapes.code_size:
+        yield by_rows("log-softmax of codes", partial(log_softmax, vocabulary=size), noise(rows, size))
+        yield by_rows("gelu", ops.gelu, noise(rows, 1001))
 
     q, k, v = (noise(SEQUENCE, n, shapes.head_dim) for n in (shapes.heads, shapes.key_heads, shapes.key_heads))
 

@@ -21,26 +21,31 @@ def _chunks(hidden: Tensor) -> list[slice]:
 
 class _ReduceLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, reducer: LogitReducer) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, reducer: LogitReducer) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
         ctx.reducer = reducer
-        return torch.cat([reducer(linear(hidden[rows], weight), rows) for rows in _chunks(hidden)])
+        return torch.cat([reducer(linear(hidden[rows], weight, bias), rows) for rows in _chunks(hidden)])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight = ctx.saved_tensors
+        hidden, weight, bias = ctx.saved_tensors
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in _chunks(hidden):
-            logits = linear(hidden[rows], weight).detach().requires_grad_()
+            logits = linear(hidden[rows], weight, bias).detach().requires_grad_()
             with torch.enable_grad():
                 (logits_grad,) = torch.autograd.grad(ctx.reducer(logits, rows), logits, grad[rows])
             hidden_grad[rows] = logits_grad @ weight
             if weight_grad is not None:
                 weight_grad += logits_grad.T @ hidden[rows]
-        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), None
+            if bias_grad is not None:
+                bias_grad += logits_grad.sum(0, dtype=torch.float32)
+        return hidden_grad, *(None if x is None else x.to(weight.dtype) for x in (weight_grad, bias_grad)), None
 
 
-def reduce_logits(hidden: Tensor, weight: Tensor, reducer: LogitReducer) -> Tensor:
-    """`reducer` over `hidden @ weight.T`, a chunk of rows at a time. The backward pass recomputes each chunk."""
-    return _ReduceLogits.apply(hidden, weight.to(hidden.dtype), reducer)
+def reduce_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, reducer: LogitReducer) -> Tensor:
+    """`reducer` over a linear head's logits, a chunk of rows at a time. The backward pass recomputes each chunk."""
+    return _ReduceLogits.apply(
+        hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype), reducer
+    )

@@ -1,82 +1,107 @@
-"""The Llama, Qwen2 and Qwen3 families."""
+"""A transformers decoder on our kernels, with a vision tower and visual codes where the model has them."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmcot_ds.kernels.self_test import KernelShapes
-from mmcot_ds.kernels.vocabulary import LogitReducer, reduce_logits
 from mmcot_ds.models import decoder
-from mmcot_ds.models.packing import TokenBatch
-from mmcot_ds.models.policy import Policy
-
-# The others, `dynamic` and `longrope`, change their frequencies with the longest sequence in the batch.
-_FIXED_ROTARY_TYPES = ("default", "linear", "yarn", "llama3")
+from mmcot_ds.models.codes import ATTACHED, AttachedCodes, Codes
+from mmcot_ds.models.families.base import Family
+from mmcot_ds.models.packing import Queries, TokenBatch
+from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.models.protocol import CODES, PLACE, POSITIONS, TOKEN
+from mmcot_ds.models.tower import Tower
 
 
 class CausalLM(Policy):
-    @staticmethod
-    def unsupported(config: Any) -> str | None:
-        """What in a transformers config our layer would not compute faithfully."""
-        rotary = config.rope_parameters
-        if rotary["rope_type"] not in _FIXED_ROTARY_TYPES:
-            return f"'{rotary['rope_type']}' rotary scaling"
-        if rotary.get("partial_rotary_factor", 1) != 1:
-            return "a partial rotary embedding"
-        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-            return "sliding-window attention"
-        if config.hidden_act not in ("silu", "swish"):
-            return f"the '{config.hidden_act}' activation"
-        return None
-
-    def __init__(self, network: Any, vocabulary: int, dtype: torch.dtype, recompute: bool) -> None:
+    def __init__(self, network: Any, family: Family, vocabulary: int, dtype: torch.dtype, recompute: bool) -> None:
         super().__init__()
         self.model: Any = network.model
         self.lm_head: Any = network.lm_head
-        self.dtype, self.recompute = dtype, recompute
-        modules = list(self.modules())
+        self.dtype, self.recompute, self._decoder_path = dtype, recompute, family.decoder
+        self._tower = Tower(self, family, network.config, dtype, recompute) if family.tower else None
+        self._codes: Codes | None = family.own_codes(network)
+        if hasattr(network, ATTACHED):
+            self.add_module(ATTACHED, getattr(network, ATTACHED))
+            self._codes = AttachedCodes(getattr(network, ATTACHED))
+        text, config = self._decoder, network.config.get_text_config()
+        axes = family.rotary_axes(config, len(text.rotary_emb.inv_freq))
+        self.register_buffer("_axes", torch.tensor(axes), persistent=False)
+        ours = [text, self.lm_head, *(self._codes.inputs + self._codes.outputs if self._codes else ())]
+        linears = [module for part in ours for module in part.modules() if isinstance(module, nn.Linear)]
         self.shapes = KernelShapes(
-            linears=frozenset((m.out_features, m.in_features) for m in modules if isinstance(m, nn.Linear)),
-            norms=frozenset(len(p) for name, p in self.named_parameters() if name.endswith("norm.weight")),
-            heads=network.config.num_attention_heads,
-            key_heads=network.config.num_key_value_heads,
-            head_dim=self.model.layers[0].self_attn.head_dim,
+            linears=frozenset((module.out_features, module.in_features) for module in linears),
+            norms=frozenset(len(p) for name, p in text.named_parameters() if name.endswith("norm.weight")),
+            layers=len(text.layers),
+            heads=config.num_attention_heads,
+            key_heads=config.num_key_value_heads,
+            head_dim=text.layers[0].self_attn.head_dim,
             head_rows=self.lm_head.out_features,
             vocabulary=vocabulary,
+            code_size=self._codes.size if self._codes else 0,
         )
-        for layer in self.model.layers:
+        for layer in text.layers:
             decoder.install_layer(layer)
-        decoder.install(self.model.embed_tokens, _embed)
-        decoder.install(self.model.norm, decoder.norm)
-        decoder.install(self.lm_head, _head)
+        decoder.install(text.embed_tokens, decoder.embed)
+        decoder.install(text.norm, decoder.norm)
+        for head in self.head_modules.values():
+            decoder.install(head, decoder.head)
+
+    @property
+    def _decoder(self) -> Any:
+        return self.get_submodule(self._decoder_path)
 
     @property
     def units(self) -> list[nn.Module]:
-        return list(self.model.layers)
-
-    def hidden_states(self, batch: TokenBatch) -> Tensor:
-        rotary = self.model.rotary_emb
-        angles = batch.positions[:, None].float() * rotary.inv_freq
-        cos, sin = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
-        inputs = decoder.LayerInputs(batch, cos, sin, self.recompute)
-        x = self.model.embed_tokens(batch.token_ids, self.dtype)
-        for layer in self.model.layers:
-            x = layer(x, inputs)
-        return self.model.norm(x)
+        return [*(self._tower.units if self._tower else ()), *self._decoder.layers]
 
     @property
-    def text_head(self) -> Tensor:
-        return self.lm_head.weight
+    def head_modules(self) -> dict[str, Any]:
+        return {"text": self.lm_head} | ({"image": self._codes.head} if self._codes else {})
 
-    def reduce_text_logits(self, hidden: Tensor, reducer: LogitReducer) -> Tensor:
-        return self.lm_head(hidden, reducer)
+    def needs(self) -> dict[str, tuple[Use, ...]]:
+        parts: list[tuple[list[nn.Module], tuple[Use, ...]]] = []
+        if self._tower:
+            parts.append((self._tower.units, ("prompt_images",)))
+        if self._codes:
+            parts.append((self._codes.inputs, ("drawn_images",) if self._tower else ("drawn_images", "prompt_images")))
+            parts.append((self._codes.outputs, ("image",)))
+            if self.lm_head.weight is not self._decoder.embed_tokens.weight:
+                parts.append(([self.lm_head], ("text",)))
+        uses = {p: needed for modules, needed in parts for module in modules for p in module.parameters()}
+        return {name: uses[parameter] for name, parameter in self.named_parameters() if parameter in uses}
 
+    def hidden_states(self, batch: TokenBatch) -> Tensor:
+        text, rows = self._decoder, batch.rows
+        rotary = text.rotary_emb
+        angles = rows[:, POSITIONS].index_select(1, self.get_buffer("_axes")).float() * rotary.inv_freq
+        cos, sin = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+        inputs = decoder.LayerInputs(batch, cos, sin, self.recompute)
+        x = text.embed_tokens(rows[:, TOKEN], self.dtype)
+        if self._codes:
+            drawn = self._codes.embed(rows[:, CODES], rows[:, PLACE].clamp(min=0), self.dtype)
+            x = torch.where(rows[:, PLACE, None] >= 0, drawn, x)
+        # The first level of a tower's features is the embedding, and each further one is added after a layer.
+        levels = self._tower(batch.pictures, x.device) if self._tower else ()
+        held = rows[:0, TOKEN] if batch.picture_rows is None else batch.picture_rows
+        if levels:
+            x = x.index_copy(0, held, levels[0])
+        for depth, layer in enumerate(text.layers, 1):
+            x = layer(x, inputs)
+            if depth < len(levels):
+                x = x.index_add(0, held, levels[depth])
+        return text.norm(x)
 
-def _embed(module: nn.Embedding, token_ids: Tensor, dtype: torch.dtype) -> Tensor:
-    return F.embedding(token_ids, module.weight.to(dtype), module.padding_idx)
-
-
-def _head(module: nn.Linear, hidden: Tensor, reducer: LogitReducer) -> Tensor:
-    return reduce_logits(hidden, module.weight, reducer)
+    def features(self, batch: TokenBatch, queries: Queries) -> dict[str, Tensor]:
+        hidden = self.hidden_states(batch)
+        if self._codes is None:
+            return {"text": hidden[queries.text]}
+        if queries.unconditional is None:
+            return {"text": hidden[queries.text], "image": self._codes.features(hidden[queries.codes])}
+        # The head is linear, so guiding its input guides its logits, at half the cost.
+        both = self._codes.features(hidden[torch.cat([queries.codes, queries.unconditional])])
+        conditional, unconditional = both.float().chunk(2)
+        guided = unconditional + (conditional - unconditional) * queries.guidance
+        return {"text": hidden[queries.text], "image": guided.to(self.dtype)}

@@ -9,10 +9,12 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.vocabulary import LogitReducer, reduce_logits
 from mmcot_ds.models.packing import TokenBatch
 
 
@@ -34,7 +36,7 @@ def install_layer(layer: nn.Module) -> None:
         if hasattr(module, "lora_A"):
             install(module, _lora)
         elif isinstance(module, nn.Linear):
-            install(module, _linear)
+            install(module, linear)
         elif hasattr(module, "variance_epsilon"):
             install(module, norm)
 
@@ -49,8 +51,16 @@ def norm(module: Any, x: Tensor) -> Tensor:
     return ops.rms_norm(x, module.weight, module.variance_epsilon)
 
 
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+def linear(module: nn.Linear, x: Tensor) -> Tensor:
     return ops.linear(x, module.weight, module.bias)
+
+
+def embed(module: nn.Embedding, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    return F.embedding(ids, module.weight.to(dtype), module.padding_idx)
+
+
+def head(module: nn.Linear, features: Tensor, reducer: LogitReducer) -> Tensor:
+    return reduce_logits(features, module.weight, module.bias, reducer)
 
 
 def _lora(module: Any, x: Tensor) -> Tensor:

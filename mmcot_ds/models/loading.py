@@ -1,9 +1,8 @@
-"""Loads weights, attaches LoRA adapters, and makes a Policy of the result."""
+"""Loads weights, attaches LoRA adapters and visual codes, and makes a Policy of the result."""
 
-import json
+import re
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch import Tensor, nn
 
 from mmcot_ds.config.schema import LoraConfig, ModelConfig
 from mmcot_ds.errors import InputError
+from mmcot_ds.models import codes
+from mmcot_ds.models.causal_lm import CausalLM
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.models.source import ModelSource
 from mmcot_ds.randomness import generator_for
@@ -24,70 +25,78 @@ class LoadedModel:
 
 
 def load_student(source: ModelSource, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
+    network, _ = trainable_network(source, config, seed)
+    return _as_policy(network, source, source.protocol.vocabulary, config, device)
+
+
+def load_teacher(
+    source: ModelSource, vocabulary: int, config: ModelConfig, seed: int, device: torch.device
+) -> LoadedModel:
     network = load_network(source)
+    if (weights := _code_weights(network, source, seed)) is not None:
+        network.add_module(codes.ATTACHED, weights)
+    return _as_policy(network.requires_grad_(False), source, vocabulary, config, device)
+
+
+def trainable_network(source: ModelSource, config: ModelConfig, seed: int) -> tuple[Any, Any]:
+    """The transformers model, in which only what trains requires a gradient, and the object that saves it."""
+    network = saver = load_network(source)
+    weights = _code_weights(network, source, seed)
+    for path in (*source.family.detached, *(() if config.vision.train else source.family.tower)):
+        network.get_submodule(path).requires_grad_(False)
     if config.lora.rank:
-        attach_lora(network, config.lora, seed)
-    return _as_policy(network, source, source.vocabulary, config, device)
-
-
-def load_teacher(source: ModelSource, vocabulary: int, config: ModelConfig, device: torch.device) -> LoadedModel:
-    return _as_policy(load_network(source).requires_grad_(False), source, vocabulary, config, device)
+        saver = _attach_lora(network, source, config.lora, seed)
+    if weights is not None:
+        network.add_module(codes.ATTACHED, weights)
+    return network, saver
 
 
 def load_network(source: ModelSource) -> Any:
     """The unmodified transformers model, in the dtype of its files: nothing is rounded, and nothing widened yet."""
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    network, report = AutoModelForCausalLM.from_pretrained(
-        source.location, dtype=_stored_dtype(source), use_safetensors=True,
+    network, report = getattr(transformers, source.family.auto_class).from_pretrained(
+        source.files.location, dtype=_stored_dtype(source), use_safetensors=True,
         output_loading_info=True, ignore_mismatched_sizes=True,
     )  # fmt: skip
     # transformers would fill these with random numbers, and different ones on each rank.
     lacking = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
     if lacking:
-        raise InputError(f"{source.setting}: weights are missing or misshapen: {', '.join(lacking[:5])}.")
+        raise InputError(f"{source.files.setting}: weights are missing or misshapen: {', '.join(lacking[:5])}.")
     return network
 
 
-def weight_files(source: ModelSource) -> list[Path]:
-    from transformers.utils import cached_file
-
-    def fetch(name: str) -> Path | None:
-        path = cached_file(source.location, name, _raise_exceptions_for_missing_entries=False)
-        return None if path is None else Path(path)
-
-    if single := fetch("model.safetensors"):
-        return [single]
-    index = fetch("model.safetensors.index.json")
-    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
-    paths = []
-    for name in names:
-        if (path := fetch(name)) is None:
-            raise InputError(f"{source.setting}: '{source.location}' has no {name}. Only safetensors are read.")
-        paths.append(path)
-    return paths
+def _code_weights(network: Any, source: ModelSource, seed: int) -> codes.CodeWeights | None:
+    if source.attached is None or source.codec is None:
+        return None
+    if source.files.find(f"{codes.ATTACHED}.json") is None:
+        return codes.attach_new(network, source.codec, source.tokenizer.convert_tokens_to_ids(list(codes.TOKENS)), seed)
+    file = source.files.require(f"{codes.ATTACHED}.safetensors")
+    return codes.load_attached(file, source.codec, source.width, source.files.setting)
 
 
 def _stored_dtype(source: ModelSource) -> torch.dtype:
     """Read from the files, since config.json may name a narrower dtype than they hold."""
     found = set()
-    for path in weight_files(source):
+    for path in source.files.weights():
         try:
             with safe_open(path, "pt") as file:
                 found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
         except SafetensorError as error:
-            raise InputError(f"{source.setting}: '{path}' is damaged: {error}") from None
+            raise InputError(f"{source.files.setting}: '{path}' is damaged: {error}") from None
     return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
 
-def attach_lora(network: Any, config: LoraConfig, seed: int) -> Any:
-    """Adds float32 adapters to `network` in place, and returns PEFT's wrapper."""
+def _attach_lora(network: Any, source: ModelSource, config: LoraConfig, seed: int) -> Any:
+    """Adds float32 adapters to the language model in place, and returns PEFT's wrapper."""
     import peft
 
+    # A vision tower has layers of the same names.
+    within_decoder = rf"{re.escape(source.family.decoder)}\.layers\..*\.({'|'.join(config.targets)})"
     settings = peft.LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha or config.rank,
-        target_modules=list(config.targets),
+        target_modules=within_decoder if source.family.tower else list(config.targets),
         task_type="CAUSAL_LM",
     )
     wrapper = peft.get_peft_model(network, settings)
@@ -102,7 +111,10 @@ def _as_policy(
     network: Any, source: ModelSource, vocabulary: int, config: ModelConfig, device: torch.device
 ) -> LoadedModel:
     fingerprint = _fingerprint(network)
-    policy = source.family(network, vocabulary, getattr(torch, config.dtype), config.activation_checkpointing)
+    for path in source.family.detached:
+        parent, _, name = path.rpartition(".")
+        delattr(network.get_submodule(parent), name)
+    policy = CausalLM(network, source.family, vocabulary, getattr(torch, config.dtype), config.activation_checkpointing)
     _place_frozen(policy, device)
     return LoadedModel(policy, fingerprint)
 

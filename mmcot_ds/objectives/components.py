@@ -1,12 +1,12 @@
 """A loss is a weighted set of components, each named objective/route/modality and divided by a global count."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from mmcot_ds.config.schema import LOSS_COMPONENTS, Config
+from mmcot_ds.config.schema import Config
 from mmcot_ds.objectives import grpo
 from mmcot_ds.objectives.routing import Outcome
 from mmcot_ds.objectives.scores import Scores
@@ -35,12 +35,14 @@ class Component(ABC):
         """What a trajectory adds to the denominator."""
         return outcome.actions[self.modality]
 
-    def term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term | None:
+    def term(self, scores: Mapping[str, Scores], outcomes: Sequence[Outcome]) -> Term | None:
         """None if it counts none of these."""
         counted = [self.count(outcome) > 0 for outcome in outcomes]
         if not any(counted):
             return None
-        return self._term(scores.of(counted), [o for o, wanted in zip(outcomes, counted, strict=True) if wanted])
+        return self._term(
+            scores[self.modality].of(counted), [o for o, wanted in zip(outcomes, counted, strict=True) if wanted]
+        )
 
     @abstractmethod
     def _accepts(self, outcome: Outcome) -> bool: ...
@@ -49,11 +51,24 @@ class Component(ABC):
     def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term: ...
 
 
+class Sft(Component):
+    def _accepts(self, outcome: Outcome) -> bool:
+        return True
+
+    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
+        return Term(-scores.log_probs.sum(), {})
+
+
 class Grpo(Component):
     def size(self, outcome: Outcome) -> int:
         variant = self.config.grpo.variant
         if variant == "dr_grpo":
-            return self.config.rollout.max_text_tokens
+            rollout, each = self.config.rollout, outcome.actions["image"] // max(outcome.drawn_images, 1)
+            return (
+                rollout.max_images * each
+                if self.modality == "image"
+                else (rollout.max_images + 1) * rollout.max_text_tokens
+            )
         return 1 if variant in grpo.SEQUENCE_MEANS else super().size(outcome)
 
     def _accepts(self, outcome: Outcome) -> bool:
@@ -61,7 +76,9 @@ class Grpo(Component):
 
     def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
         config = self.config.grpo
-        losses, clipped = grpo.policy_loss(scores, scores.spread([o.advantage or 0.0 for o in outcomes]), config)
+        losses, clipped = grpo.policy_loss(
+            scores, scores.spread([o.advantage or 0.0 for o in outcomes]), config, self.modality
+        )
         statistics = {"clip_ratio/region_mean": clipped}
         if config.kl_weight:
             assert scores.reference_log_probs is not None
@@ -84,11 +101,11 @@ class Opd(Component):
         return Term(scores.distillation.sum(), dict.fromkeys(names, scores.divergences))
 
 
-OBJECTIVES: dict[str, type[Component]] = {"grpo": Grpo, "opd": Opd}
+OBJECTIVES: dict[str, type[Component]] = {"sft": Sft, "grpo": Grpo, "opd": Opd}
 
 
 def build_components(config: Config) -> list[Component]:
-    return [OBJECTIVES[name.partition("/")[0]](name, config) for name in LOSS_COMPONENTS if config.loss.get(name, 0)]
+    return [OBJECTIVES[name.partition("/")[0]](name, config) for name in config.components]
 
 
 def is_distilled(outcome: Outcome, components: Sequence[Component]) -> bool:

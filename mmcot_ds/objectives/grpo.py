@@ -23,15 +23,20 @@ def group_advantages(rewards: Sequence[float | None], config: GrpoConfig) -> lis
     return [None if reward is None else (reward - mean) / scale for reward in rewards]
 
 
-def policy_loss(scores: Scores, advantages: Tensor, config: GrpoConfig) -> tuple[Tensor, Tensor]:
+def policy_loss(
+    scores: Scores, advantages: Tensor, config: GrpoConfig, modality: str = "text"
+) -> tuple[Tensor, Tensor]:
     """Each action's loss, and whether the clip holds it."""
-    log_ratio = scores.log_probs - scores.old_log_probs
+    log_ratio = scores.log_ratios
     if config.variant == "gspo":  # not index_add, whose sums have no fixed order on a GPU
         log_ratio = torch.cat([part.mean().expand(len(part)) for part in log_ratio.split(scores.lengths)])
     ratio = log_ratio.exp()
     if config.variant == "cispo":
         return -ratio.detach().clamp(max=config.cispo_cap) * advantages * scores.log_probs, ratio > config.cispo_cap
-    plain, clipped = ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
+    low, high = (
+        (config.clip_low, config.clip_high) if modality == "text" else (config.image_clip_low, config.image_clip_high)
+    )
+    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
     is_clipped = clipped < plain
     return -torch.where(is_clipped, clipped, plain), is_clipped
 

@@ -19,6 +19,8 @@ class Outcome:
     prompt_length: int
     response_length: int
     actions: dict[str, int]  # how many were sampled, in each modality
+    prompt_images: int
+    drawn_images: int
     stop_reason: StopReason
     rewards: dict[str, float | None]
     reward: float | None

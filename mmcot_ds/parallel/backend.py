@@ -1,14 +1,15 @@
 """What the trainer needs of a sharding backend, and the optimizer that all of them use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
+from mmcot_ds.models.policy import Policy, Use
 
 # A parameter's whole master value by name, in any dtype that float32 holds exactly. Read one at a time.
 Masters = Callable[[str], Tensor]
@@ -31,7 +32,7 @@ class Backend(ABC):
     """Every rank must call `forward` and `backward` the same number of times before each `step`."""
 
     @abstractmethod
-    def forward(self, *inputs: Any, last: bool) -> Tensor:
+    def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         """Calls the policy. `last` marks the final micro-batch of the step."""
 
     @abstractmethod
@@ -39,19 +40,34 @@ class Backend(ABC):
         """Adds to the gradient, which is the SUM over micro-batches and ranks."""
 
     @abstractmethod
-    def step(self, lr: float) -> float:
-        """Clips, steps and clears. Returns the norm before clipping; if that is not finite, no rank has stepped."""
+    def step(self, lr: float, uses: Set[Use]) -> float:
+        """Clips, steps and clears. Returns the norm before clipping; if that is not finite, no rank has stepped.
+
+        Parameters that need something which is not in `uses` saw only dummy inputs, and are left as they are.
+        """
 
     @abstractmethod
     def shards(self) -> list[Shard]:
         """One for each parameter, in the same order on every rank."""
 
 
-def build_optimizer(module: nn.Module, config: TrainerConfig) -> torch.optim.AdamW:
-    """Matrices decay; norms and biases don't. There are two groups only, since ZeRO steps them one by one."""
-    matrices, vectors = ([p for p in module.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
-    groups = [{"params": matrices, "weight_decay": config.weight_decay}, {"params": vectors, "weight_decay": 0.0}]
-    return torch.optim.AdamW([g for g in groups if g["params"]], config.lr, config.betas, config.eps, fused=True)
+def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
+    """Matrices decay; norms and biases don't. Groups are few, since ZeRO steps them one by one."""
+    members: dict[tuple[bool, tuple[Use, ...]], list[Tensor]] = {}
+    needs = policy.needs()
+    for name, parameter in policy.named_parameters():
+        members.setdefault((parameter.ndim > 1, needs.get(name, ())), []).append(parameter)
+    groups = [
+        {"params": parameters, "weight_decay": config.weight_decay if is_matrix else 0.0, "needs": needed}
+        for (is_matrix, needed), parameters in members.items()
+    ]
+    return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+
+
+def idle_parameters(optimizer: torch.optim.Optimizer, uses: Set[Use]) -> list[Tensor]:
+    """AdamW passes over a parameter whose gradient is None, whereas a zero one lets momentum and decay move it."""
+    groups = [group for group in optimizer.param_groups if group["needs"] and uses.isdisjoint(group["needs"])]
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:

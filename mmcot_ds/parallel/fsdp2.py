@@ -1,6 +1,7 @@
 """FSDP2: float32 shards, gathered a unit at a time in the compute dtype and reduce-scattered in float32."""
 
 import math
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -10,8 +11,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Policy
-from mmcot_ds.parallel.backend import Backend, Masters, Shard, adam_state, build_optimizer, clip_factor, set_lr
+from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.parallel.backend import (
+    Backend,
+    Masters,
+    Shard,
+    adam_state,
+    build_optimizer,
+    clip_factor,
+    idle_parameters,
+    set_lr,
+)
 from mmcot_ds.parallel.context import ProcessContext
 
 _NORM_CHUNK = 1 << 24  # elements widened to float64 at a time
@@ -35,14 +45,14 @@ class Fsdp2Backend(Backend):
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
 
-    def forward(self, *inputs: Any, last: bool) -> Tensor:
+    def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         return self._policy(*inputs)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
     @torch.no_grad()
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, uses: Set[Use]) -> float:
         grads = [parameter.grad.to_local() for parameter in self._parameters.values()]
         chunks = (chunk for grad in grads for chunk in grad.flatten().split(_NORM_CHUNK))
         squares = torch.stack([torch.linalg.vector_norm(c, dtype=torch.float64) for c in chunks]).square().sum()
@@ -52,6 +62,8 @@ class Fsdp2Backend(Backend):
             if (factor := clip_factor(norm, self._config.max_grad_norm)) < 1:
                 torch._foreach_mul_(grads, factor)
             set_lr(self._optimizer, lr)
+            for parameter in idle_parameters(self._optimizer, uses):
+                parameter.grad = None
             self._optimizer.step()
         self._optimizer.zero_grad()
         return norm

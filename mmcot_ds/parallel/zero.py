@@ -4,14 +4,24 @@ import logging
 import math
 import os
 import warnings
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Policy
-from mmcot_ds.parallel.backend import Backend, Masters, Shard, adam_state, build_optimizer, clip_factor, set_lr
+from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.parallel.backend import (
+    Backend,
+    Masters,
+    Shard,
+    adam_state,
+    build_optimizer,
+    clip_factor,
+    idle_parameters,
+    set_lr,
+)
 from mmcot_ds.parallel.context import ProcessContext
 
 
@@ -59,12 +69,15 @@ class ZeroBackend(Backend):
             deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
             unit.register_forward_pre_hook(_input_requires_grad)
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
-        self._optimizer.register_step_pre_hook(self._scale_gradients)
+        self._optimizer.register_step_pre_hook(self._prepare_gradients)
+        self._optimizer.register_step_post_hook(self._return_gradients)
+        self._uses: Set[Use] = frozenset()
+        self._withheld: dict[Tensor, Tensor | None] = {}
         # DeepSpeed makes its masters from the rounded weights.
         for shard in self.shards():
             shard.master.copy_(masters(shard.name).flatten()[shard.start : shard.start + len(shard.master)])
 
-    def forward(self, *inputs: Any, last: bool) -> Tensor:
+    def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(last)
         # Through the engine: stage 1 in bfloat16 clears its gradients from a hook on the engine's output.
         return self._engine(*inputs)
@@ -72,7 +85,8 @@ class ZeroBackend(Backend):
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self, lr: float) -> float:
+    def step(self, lr: float, uses: Set[Use]) -> float:
+        self._uses = uses
         set_lr(self._optimizer, lr)
         self._engine.step()
         return self._norm() if self._engine.was_step_applied() else math.inf
@@ -81,13 +95,21 @@ class ZeroBackend(Backend):
         # The engine's public getter is updated only after the step.
         return float(self._engine.optimizer._global_grad_norm) * self._to_sum
 
-    def _scale_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _prepare_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """DeepSpeed shows the optimizer each flat partition once in a step, with its reduced gradient."""
         factor = self._to_sum * clip_factor(self._norm(), self._config.max_grad_norm)
         if factor != 1:
             for group in optimizer.param_groups:
                 for partition in group["params"]:
                     partition.grad.mul_(factor)
+        for partition in idle_parameters(optimizer, self._uses):
+            self._withheld[partition], partition.grad = partition.grad, None
+
+    def _return_gradients(self, *_: Any) -> None:
+        """With offload, they are buffers that DeepSpeed keeps from step to step."""
+        for partition, gradient in self._withheld.items():
+            partition.grad = gradient
+        self._withheld.clear()
 
     def shards(self) -> list[Shard]:
         shards = []

@@ -1,6 +1,7 @@
 # GRPO with the token-mean loss. Needs model.path and data.train.
 loss:
   grpo/all/text: 1.0
+  grpo/all/image: 1.0
 reward:
   functions: [final_number]
 rollout:

@@ -4,8 +4,11 @@ routing:
   mode: privileged_wrong
 loss:
   opd/wrong/text: 1.0
+  opd/wrong/image: 1.0
   grpo/correct/text: 1.0
+  grpo/correct/image: 1.0
   grpo/invalid/text: 1.0
+  grpo/invalid/image: 1.0
 reward:
   functions: [final_number]
 trainer:

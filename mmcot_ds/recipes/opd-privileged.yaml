@@ -4,7 +4,9 @@ routing:
   mode: privileged_wrong
 loss:
   opd/wrong/text: 1.0
+  opd/wrong/image: 1.0
   opd/correct/text: 1.0
+  opd/correct/image: 1.0
 reward:
   functions: [final_number]
 trainer:

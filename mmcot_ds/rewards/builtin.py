@@ -4,6 +4,8 @@ import re
 from fractions import Fraction
 from typing import Any
 
+from mmcot_ds.data.turns import IMAGE_MARK
+
 # A minus sign counts unless it follows a word or number, as in "10-3". Commas count only between groups of three.
 _NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212]\$?)?"
@@ -34,8 +36,9 @@ def last_number(text: str) -> Fraction | None:
 
 
 def exact_match(completions: list[Any], answer: list[Any]) -> list[float]:
-    """1 if the completion is the answer, apart from white space around it."""
-    return [float(text_of(c).strip() == final_answer(a)) for c, a in zip(completions, answer, strict=True)]
+    """1 if the completion, after its last image, is the answer, apart from white space around it."""
+    pairs = zip(completions, answer, strict=True)
+    return [float(text_of(c).rpartition(IMAGE_MARK)[2].strip() == final_answer(a)) for c, a in pairs]
 
 
 def final_number(completions: list[Any], answer: list[Any]) -> list[float]:

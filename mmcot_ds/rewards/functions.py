@@ -1,22 +1,18 @@
 """Turns the names in `reward.functions` into functions, and checks that the data lets them be called."""
 
-import importlib.util
 import inspect
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from mmcot_ds.config.schema import RewardConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError, suggest
 from mmcot_ds.rewards import builtin
+from mmcot_ds.user_code import UserCode
 
-STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
+STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,10 @@ class RewardFunction:
     @property
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function).parameters.values())
+
+    def wants(self, name: str, unasked: bool) -> bool:
+        """Whether the function names this argument or, where it is given `unasked`, takes any."""
+        return any(p.name == name or (unasked and p.kind is p.VAR_KEYWORD) for p in self._parameters)
 
     def __call__(self, arguments: dict[str, list[Any]]) -> Any:
         """Passes by keyword, as TRL does, leaving out what a function without **kwargs doesn't name."""
@@ -66,15 +66,12 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
         "final_number": builtin.final_number,
         "format": partial(builtin.follows_format, pattern=config.format_pattern),
     }
-    modules: dict[Path, ModuleType] = {}
+    users = UserCode("reward.functions")
     rewards: list[RewardFunction] = []
     for spec, weight in zip(config.functions, config.weights or [1.0] * len(config.functions), strict=True):
         file, _, name = spec.rpartition(":")
         if file:
-            path = Path(file).expanduser().resolve()
-            if path not in modules:
-                modules[path] = _import(path)
-            function = _function(modules[path], file, name)
+            function = users.function(file, name)
         elif name in builtins:
             function = builtins[name]
         else:
@@ -84,28 +81,3 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
             raise InputError(f"reward.functions: two rewards are called '{name}', so their metrics would mix.")
         rewards.append(RewardFunction(name, weight, function))
     return rewards
-
-
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"mmcot_ds_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"reward.functions: there is no Python file '{path}'.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f" at line {lines[-1]}" if lines else ""
-        raise InputError(
-            f"reward.functions: importing '{path}' fails{where}: {type(error).__name__}: {error}"
-        ) from error
-    return module
-
-
-def _function(module: ModuleType, file: str, name: str) -> Callable[..., Any]:
-    if not callable(getattr(module, name, None)):
-        defined = [key for key, value in vars(module).items() if callable(value)]
-        hint = suggest(name, defined) if defined else ""
-        raise InputError(f"reward.functions: '{file}' has no function '{name}'. {hint}".strip())
-    return getattr(module, name)

@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from mmcot_ds.data.images import decode
 from mmcot_ds.data.rows import Row
+from mmcot_ds.data.turns import IMAGE_MARK, images_of, prompt_turns
 from mmcot_ds.errors import InputError
+from mmcot_ds.models.codec import Codec
 from mmcot_ds.objectives.routing import Route, is_correct, route_of
 from mmcot_ds.rewards.functions import RewardFunction
-from mmcot_ds.trajectory import Trajectory
+from mmcot_ds.trajectory import TextBlock, Trajectory
 
 
 @dataclass(frozen=True)
@@ -32,24 +35,50 @@ class _Score(NamedTuple):
 
 class Judge:
     def __init__(
-        self, functions: list[RewardFunction], tokenizer: Any, rows: list[Row], threshold: float = 1.0
+        self,
+        functions: list[RewardFunction],
+        tokenizer: Any,
+        rows: list[Row],
+        threshold: float = 1.0,
+        codec: Codec | None = None,
     ) -> None:
         for function in functions:
             function.check(rows)
         self._functions, self._tokenizer, self._rows = functions, tokenizer, rows
-        self._threshold = threshold
+        self._threshold, self._codec = threshold, codec
+        self._sees = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
         self._columns = sorted({name for row in rows for name in row.columns})
 
     def judge(self, groups: Sequence[Sequence[Trajectory]]) -> list[list[Verdict]]:
-        texts = [[self._tokenizer.decode(t.text_ids, skip_special_tokens=True) for t in group] for group in groups]
-        results = _resolve(
-            [f(self._arguments(*pair)) for pair in zip(groups, texts, strict=True) for f in self._functions]
-        )
+        texts = [[self._text(trajectory) for trajectory in group] for group in groups]
+        calls = []
+        for group, completions in zip(groups, texts, strict=True):
+            images = self._images(group)
+            for function in self._functions:
+                copies = {name: [[image.copy() for image in each] for each in lists] for name, lists in images.items()}
+                calls.append(function(self._arguments(group, completions) | copies))
+        results = _resolve(calls)
         verdicts = []
         for group, completions in zip(groups, texts, strict=True):
             scores = [_scores(f.name, results.pop(0), len(group)) for f in self._functions]
             verdicts.append([self._verdict(t, completions[i], [s[i] for s in scores]) for i, t in enumerate(group)])
         return verdicts
+
+    def _text(self, trajectory: Trajectory) -> str:
+        return "".join(
+            self._tokenizer.decode(b.token_ids, skip_special_tokens=True) if isinstance(b, TextBlock) else IMAGE_MARK
+            for b in trajectory.blocks
+        )
+
+    def _images(self, group: Sequence[Trajectory]) -> dict[str, list[list[Any]]]:
+        """Decoded only if a function will take them."""
+        images, codec = {}, self._codec
+        if any(function.wants("prompt_images", self._sees) for function in self._functions):
+            files = images_of(prompt_turns(self._rows[group[0].prompt_index]))
+            images["prompt_images"] = [[decode(file.read(), file) for file in files]] * len(group)
+        if any(function.wants("completion_images", codec is not None) for function in self._functions):
+            images["completion_images"] = [[codec.decode(i.codes) for i in t.images] if codec else [] for t in group]
+        return images
 
     def _arguments(self, group: Sequence[Trajectory], texts: list[str]) -> dict[str, list[Any]]:
         row = self._rows[group[0].prompt_index]

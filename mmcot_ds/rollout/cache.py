@@ -22,7 +22,7 @@ class KVCache:
         # One more slot, of one row, takes the rows that pad a batch to the size of a CUDA graph.
         self.idle_slot = capacity.slots
         rows = self._responses_start + capacity.slots * capacity.response_tokens + 1
-        shape = (len(policy.units), 2, rows, policy.shapes.key_heads, policy.shapes.head_dim)
+        shape = (policy.shapes.layers, 2, rows, policy.shapes.key_heads, policy.shapes.head_dim)
         self._pools = torch.zeros(shape, dtype=policy.dtype, device=device)
         # Where the key at each position of each slot's sequence lies.
         width = capacity.prompt_tokens + capacity.response_tokens

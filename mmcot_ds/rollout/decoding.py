@@ -1,7 +1,7 @@
-"""The two things that the engine asks of the model: store prompts, and draw one token for each running sequence."""
+"""The two things that the engine asks of the model: store prompts, and draw the next step of each running sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,18 +11,21 @@ from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.sampling import sample
-from mmcot_ds.models.packing import TokenBatch
+from mmcot_ds.models.packing import Queries, TokenBatch, token_batch
 from mmcot_ds.models.policy import Policy
+from mmcot_ds.models.protocol import TokenProtocol
+from mmcot_ds.models.sight import Picture
 from mmcot_ds.rollout.cache import KVCache
+from mmcot_ds.rollout.script import Draw, Feed
 
 PREFILL_TOKENS = 8192  # in one forward, unless a single prompt is longer
 
 
 class DecodeInput(NamedTuple):
     slot: int
-    position: int
-    token: int
-    uniform: float
+    entry: int  # its place in the sequence
+    position: int  # for the rotary embedding
+    feed: Feed
 
 
 @dataclass(frozen=True)
@@ -35,46 +38,56 @@ class _Graph:
 class Decoder:
     """Valid for as long as the policy's weights and the cache stay where they are: its graphs hold their addresses."""
 
-    def __init__(self, policy: Policy, cache: KVCache, config: RolloutConfig, device: torch.device) -> None:
+    def __init__(
+        self, policy: Policy, cache: KVCache, config: RolloutConfig, protocol: TokenProtocol, device: torch.device
+    ) -> None:
         self.cache = cache
-        self._policy, self._config, self._device = policy, config, device
+        self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
+        self._lanes = 1 if config.guidance == 1 else 2
+        self._noises, self._no_codes = max(1, protocol.factors), [0] * protocol.factors
         self._graphs: dict[int, _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle() if config.cuda_graphs and device.type == "cuda" else None
 
-    def prefill(self, prompts: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Computes each (token ids, cache rows) and stores its keys."""
-        prompts = [(ids, rows) for ids, rows in prompts if len(ids)]
+    def prefill(self, prompts: Sequence[tuple[Tensor, Tensor, list[Picture]]]) -> None:
+        """Computes each (input rows, cache rows, pictures) and stores its keys."""
+        prompts = [prompt for prompt in prompts if len(prompt[0])]
         at_once = max(1, PREFILL_TOKENS // self.cache.capacity.prompt_tokens)
         for start in range(0, len(prompts), at_once):
-            ids, rows = zip(*prompts[start : start + at_once], strict=True)
-            positions = [torch.arange(len(tokens)) for tokens in ids]
-            token_ids, places, cache_rows = (torch.cat(parts).to(self._device) for parts in (ids, positions, rows))
-            layout = AttentionLayout.causal(rows, [len(tokens) for tokens in ids], self._device)
-            self._policy.hidden_states(TokenBatch(token_ids, places, layout, self.cache, cache_rows))
+            rows, tables, shown = zip(*prompts[start : start + at_once], strict=True)
+            batch = token_batch(rows, tables, [p for each in shown for p in each], self._protocol, self._device)
+            self._policy.hidden_states(replace(batch, cache=self.cache, cache_rows=torch.cat(tables).to(self._device)))
 
-    def step(self, inputs: Sequence[DecodeInput]) -> list[tuple[int, float]]:
-        """The next token of each sequence, and its log-prob.
+    def step(self, samples: Sequence[Sequence[DecodeInput]]) -> list[Draw]:
+        """Each sample has an input for each of its lanes.
 
         Both directions travel as one float64 tensor, which holds ids and float32 values exactly.
         """
         if self._pool is None:
-            outputs = self._step(torch.tensor(inputs, dtype=torch.float64, device=self._device))
+            outputs = self._step(self._matrix(samples, len(samples)).to(self._device))
         else:
-            size = min(max(16, 1 << (len(inputs) - 1).bit_length()), self.cache.capacity.slots)
+            size = min(max(16, 1 << (len(samples) - 1).bit_length()), self.cache.capacity.slots // self._lanes)
             if size not in self._graphs:
                 self._graphs[size] = self._capture(size)
             graph = self._graphs[size]
-            graph.inputs.copy_(self._padded(inputs, size))
+            graph.inputs.copy_(self._matrix(samples, size))
             graph.graph.replay()
             outputs = graph.outputs
-        return [(int(token), log_prob) for token, log_prob in outputs.tolist()[: len(inputs)]]
+        return [
+            Draw(int(token), log_prob, list(map(int, rest[: len(rest) // 2])), rest[len(rest) // 2 :])
+            for token, log_prob, *rest in outputs.tolist()[: len(samples)]
+        ]
 
-    def _padded(self, inputs: Sequence[DecodeInput], size: int) -> Tensor:
-        idle = DecodeInput(self.cache.idle_slot, 0, 0, 0.0)
-        return torch.tensor([*inputs, *[idle] * (size - len(inputs))], dtype=torch.float64)
+    def _matrix(self, samples: Sequence[Sequence[DecodeInput]], size: int) -> Tensor:
+        """A row for each lane: its noise, slot, entry and `may_draw`, and then the protocol's columns."""
+        idle = [DecodeInput(self.cache.idle_slot, 0, 0, Feed(0))] * (self._lanes * (size - len(samples)))
+        rows = []
+        for slot, entry, position, feed in [*(lane for lanes in samples for lane in lanes), *idle]:
+            noise, codes = [*feed.noise, *[0] * (self._noises - len(feed.noise))], feed.codes or self._no_codes
+            rows.append([*noise, slot, entry, feed.may_draw, feed.token, *[position] * 3, feed.place, *codes])
+        return torch.tensor(rows, dtype=torch.float64)
 
     def _capture(self, size: int) -> _Graph:
-        inputs = self._padded([], size).to(self._device)
+        inputs = self._matrix([], size).to(self._device)
         self._step(inputs)  # compiles the kernels, which can't happen during a capture
         graph = torch.cuda.CUDAGraph()
         # Thread-local, because NCCL's watchdog thread polls the device meanwhile.
@@ -83,19 +96,32 @@ class Decoder:
         return _Graph(graph, inputs, outputs)
 
     def _step(self, inputs: Tensor) -> Tensor:
-        slots, positions, token_ids = inputs[:, :3].long().T.contiguous()
-        tables, config = self.cache.tables, self._config
+        tables, config, protocol = self.cache.tables, self._config, self._protocol
+        noise, numbers = inputs[:: self._lanes, : self._noises], inputs[:, self._noises :].long()
+        slots, indices, may_draw = numbers[:, :3].T.contiguous()
         layout = AttentionLayout(
             query_starts=torch.arange(len(inputs) + 1, dtype=torch.int32, device=self._device),
             table_starts=(slots * tables.shape[1]).int(),
             tables=tables.flatten(),
-            last_visible=positions.int(),
+            last_visible=indices.int(),
             max_queries=1,
             max_keys=tables.shape[1],
             derived={},
         )
-        batch = TokenBatch(token_ids, positions, layout, self.cache, tables[slots, positions].long())
-        logits = self._policy.text_logits(self._policy.hidden_states(batch))
-        log_probs = ops.log_softmax(logits, self._policy.shapes.vocabulary, config.temperature)
-        tokens = sample(log_probs, inputs[:, 3], config.top_k, config.top_p)[:, None]
-        return torch.cat([tokens.double(), log_probs.gather(1, tokens).double()], dim=1)
+        batch = TokenBatch(numbers[:, 3:], layout, cache=self.cache, cache_rows=tables[slots, indices].long())
+        first = torch.arange(0, len(inputs), self._lanes, device=self._device)
+        queries = Queries(first, first, first + 1 if self._lanes == 2 else None, config.guidance)
+        features, heads = self._policy.features(batch, queries), self._policy.heads()
+        logits = protocol.mask(heads["text"](features["text"]), may_draw[:: self._lanes] > 0)
+        log_probs = ops.log_softmax(logits, protocol.vocabulary, config.temperature)
+        columns = _drawn(log_probs, noise[:, :1], config.top_k, config.top_p)
+        if config.max_images:
+            logits = heads["image"](features["image"]).view(noise.numel(), -1)
+            columns += _drawn(ops.log_softmax(logits, logits.shape[1], config.image_temperature), noise)
+        return torch.cat(columns, dim=1)
+
+
+def _drawn(log_probs: Tensor, noise: Tensor, top_k: int = 0, top_p: float = 1.0) -> list[Tensor]:
+    """The choices and their log-probs, both in the shape of the noise."""
+    choices = sample(log_probs, noise.flatten(), top_k, top_p)[:, None]
+    return [values.double().view(noise.shape) for values in (choices, log_probs.gather(1, choices))]

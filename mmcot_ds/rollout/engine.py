@@ -1,6 +1,6 @@
-"""Continuous batching: fill free slots, decode one token for all, hand in what has finished."""
+"""Continuous batching: fill free slots, decode one step for all, hand in what has finished."""
 
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.randomness import uniforms
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.rollout.cache import Capacity, KVCache
 from mmcot_ds.rollout.decoding import DecodeInput, Decoder
 from mmcot_ds.rollout.scheduling import Schedule
-from mmcot_ds.trajectory import StopReason, TextBlock, Trajectory
+from mmcot_ds.rollout.script import Address, Feed, Script, longest_response, respond
+from mmcot_ds.trajectory import Block, Prompt, StopReason, Trajectory
 
 
 @dataclass(frozen=True)
@@ -20,33 +21,45 @@ class RolloutBatch:
     """The logical batch, the same on every rank."""
 
     prompt_indices: list[int]
-    prompt_ids: list[Tensor]
+    prompts: list[Prompt]
     samples: int
-    address: tuple[int | str, ...]  # of its noise; the group, the sample and the step complete it
+    address: Address  # of its noise; the group, the sample and the step complete it
+    imposed: Mapping[tuple[int, int], Sequence[Tensor]] = field(default_factory=dict)  # codes, by (group, sample)
 
     def __len__(self) -> int:
-        return len(self.prompt_ids) * self.samples
+        return len(self.prompts) * self.samples
 
 
 @dataclass
-class _Sequence:
+class _Lane:
+    """A sequence in the cache. Under guidance a sample has a second, which follows a blanked prompt."""
+
+    slot: int
+    prompt: Prompt
+    last_token: int  # of the prompt
+    last_position: int = 0  # its rotary position, known once the prompt is stored
+
+
+@dataclass
+class _Sample:
     group: int
     sample: int
-    slot: int
-    position: int  # of `token`
-    token: int  # the next input
-    noise: list[float]
-    tokens: list[int] = field(default_factory=list)
-    log_probs: list[float] = field(default_factory=list)
+    lanes: list[_Lane]
+    script: Script
+    feed: Feed
+    steps: int = 0
+
+    def input(self, lane: _Lane) -> DecodeInput:
+        feed = self.feed if self.steps else self.feed._replace(token=lane.last_token)
+        return DecodeInput(lane.slot, len(lane.prompt.ids) - 1 + self.steps, lane.last_position + self.steps, feed)
 
 
 class RolloutEngine:
     """Keeps its cache and CUDA graphs from one batch to the next, until `release`."""
 
-    def __init__(
-        self, policy: Policy, config: RolloutConfig, stop_tokens: frozenset[int], device: torch.device
-    ) -> None:
-        self._policy, self._config, self._stop_tokens, self._device = policy, config, stop_tokens, device
+    def __init__(self, policy: Policy, config: RolloutConfig, protocol: TokenProtocol, device: torch.device) -> None:
+        self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
+        self._lanes = 1 if config.guidance == 1 else 2
         self._decoder: Decoder | None = None
 
     def release(self) -> None:
@@ -57,9 +70,9 @@ class RolloutEngine:
         """This rank's part of the batch, in the order in which it finished."""
         slots = min(self._config.slots, schedule.share)
         decoder = self._decoder_for(batch, slots)
-        regions: dict[int, int] = {}  # group -> where its prompt is stored
+        stored: dict[tuple[int, int], tuple[int, int]] = {}
         free, exhausted = list(range(slots)), False
-        running: list[_Sequence] = []
+        running: list[_Sample] = []
         finished: list[Trajectory] = []
         while True:
             if free and not exhausted:
@@ -67,66 +80,71 @@ class RolloutEngine:
                 exhausted = len(claimed) < len(free)
                 admitted = [self._start(batch, number, free.pop()) for number in claimed]
                 running += admitted
-                _store_prompts(decoder, batch, regions, running, admitted)
+                self._store_prompts(decoder, stored, running, admitted)
             if not running:
                 return finished
-            inputs = [DecodeInput(s.slot, s.position, s.token, s.noise[len(s.tokens)]) for s in running]
+            draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in running])
             stepped, running = running, []
-            for sequence, (token, log_prob) in zip(stepped, decoder.step(inputs), strict=True):
-                if reason := self._advance(sequence, token, log_prob):
-                    finished.append(_trajectory(batch, sequence, reason))
-                    free.append(sequence.slot)
-                else:
-                    running.append(sequence)
+            for sample, draw in zip(stepped, draws, strict=True):
+                try:
+                    sample.feed = sample.script.send(draw)
+                    sample.steps += 1
+                    running.append(sample)
+                except StopIteration as end:
+                    finished.append(_trajectory(batch, sample, *end.value))
+                    free.append(sample.lanes[0].slot // self._lanes)
 
     def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
-        longest = -(-max(map(len, batch.prompt_ids)) // 128) * 128  # rounded up, so that the cache seldom grows
-        needed = Capacity(slots, min(slots, len(batch.prompt_ids)), longest, self._config.max_text_tokens)
+        longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows
+        prompts, response = min(slots, len(batch.prompts)), longest_response(self._config, self._protocol)
+        needed = Capacity(slots * self._lanes, prompts * self._lanes, longest, response)
         if self._decoder is not None:
             needed = Capacity(*map(max, needed, self._decoder.cache.capacity))
         if self._decoder is None or needed != self._decoder.cache.capacity:
             self.release()
             cache = KVCache(self._policy, needed, self._device)
-            self._decoder = Decoder(self._policy, cache, self._config, self._device)
+            self._decoder = Decoder(self._policy, cache, self._config, self._protocol, self._device)
         return self._decoder
 
-    def _start(self, batch: RolloutBatch, number: int, slot: int) -> _Sequence:
+    def _start(self, batch: RolloutBatch, number: int, slot: int) -> _Sample:
         group, sample = divmod(number, batch.samples)
-        prompt = batch.prompt_ids[group]
-        noise = uniforms(self._config.max_text_tokens, *batch.address, group, sample, "text").tolist()
-        return _Sequence(group, sample, slot, len(prompt) - 1, int(prompt[-1]), noise)
+        prompts, drawing = [batch.prompts[group]], self._protocol.drawing
+        if self._lanes == 2 and drawing is not None:
+            prompts.append(drawing.blanked(prompts[0]))
+        lanes = [_Lane(slot * self._lanes + i, prompt, int(prompt.ids[-1])) for i, prompt in enumerate(prompts)]
+        address, imposed = (*batch.address, group, sample), batch.imposed.get((group, sample), ())
+        script = respond(lanes[0].last_token, self._protocol, self._config, address, imposed)
+        return _Sample(group, sample, lanes, script, next(script))
 
-    def _advance(self, sequence: _Sequence, token: int, log_prob: float) -> StopReason | None:
-        if not math.isfinite(log_prob):
-            raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
-        sequence.tokens.append(token)
-        sequence.log_probs.append(log_prob)
-        sequence.token = token
-        sequence.position += 1
-        if token in self._stop_tokens:
-            return "eos"
-        return "length" if len(sequence.tokens) == self._config.max_text_tokens else None
+    def _store_prompts(
+        self,
+        decoder: Decoder,
+        stored: dict[tuple[int, int], tuple[int, int]],
+        running: list[_Sample],
+        admitted: list[_Sample],
+    ) -> None:
+        """Points each admitted lane at its prompt, and computes those that this rank doesn't hold yet.
+
+        `stored` has the cache region and the last rotary position of each (group, lane).
+        """
+        cache, groups, new = decoder.cache, {sample.group for sample in running}, []
+        for key in [key for key in stored if key[0] not in groups]:
+            del stored[key]
+        unused = sorted(set(range(cache.capacity.prompts)) - {region for region, _ in stored.values()})
+        for sample in admitted:
+            for number, lane in enumerate(sample.lanes):
+                key, length = (sample.group, number), len(lane.prompt.ids) - 1
+                if key not in stored:
+                    rows, pictures = self._protocol.prompt_rows(lane.prompt)
+                    stored[key] = unused.pop(), int(rows[-1, 1])
+                    new.append((rows[:-1], cache.prompt_rows(stored[key][0], length), pictures))
+                region, lane.last_position = stored[key]
+                cache.assign(lane.slot, cache.prompt_rows(region, length))
+        decoder.prefill(new)
 
 
-def _store_prompts(
-    decoder: Decoder, batch: RolloutBatch, regions: dict[int, int], running: list[_Sequence], admitted: list[_Sequence]
-) -> None:
-    """Points each admitted sequence at its group's prompt, and computes those that this rank doesn't hold yet."""
-    cache = decoder.cache
-    for group in regions.keys() - {sequence.group for sequence in running}:
-        del regions[group]
-    unused = sorted(set(range(cache.capacity.prompts)) - set(regions.values()))
-    new = []
-    for sequence in admitted:
-        prefix = batch.prompt_ids[sequence.group][:-1]
-        if sequence.group not in regions:
-            regions[sequence.group] = unused.pop()
-            new.append((prefix, cache.prompt_rows(regions[sequence.group], len(prefix))))
-        cache.assign(sequence.slot, cache.prompt_rows(regions[sequence.group], len(prefix)))
-    decoder.prefill(new)
-
-
-def _trajectory(batch: RolloutBatch, sequence: _Sequence, reason: StopReason) -> Trajectory:
-    block = TextBlock(torch.tensor(sequence.tokens), torch.tensor(sequence.log_probs, dtype=torch.float32))
-    group = sequence.group
-    return Trajectory(batch.prompt_indices[group], group, sequence.sample, batch.prompt_ids[group], (block,), reason)
+def _trajectory(batch: RolloutBatch, sample: _Sample, blocks: list[Block], reason: StopReason) -> Trajectory:
+    group, prompt = sample.group, batch.prompts[sample.group]
+    return Trajectory(
+        batch.prompt_indices[group], group, sample.sample, prompt.ids, tuple(blocks), reason, prompt.images
+    )

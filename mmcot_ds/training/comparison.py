@@ -3,6 +3,7 @@
 import json
 import logging
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.privileged import PrivilegedPrompts
 from mmcot_ds.errors import InputError
 from mmcot_ds.log import show_log
 from mmcot_ds.models.policy import Policy
@@ -28,8 +28,12 @@ from mmcot_ds.training.job import Job, prepare_evaluation
 from mmcot_ds.training.judging import hindsight
 from mmcot_ds.training.loaded import Models, load_models
 from mmcot_ds.training.sampler import sample_share
+from mmcot_ds.training.split import Split
+from mmcot_ds.trajectory import Prompt
 
 logger = logging.getLogger(__name__)
+
+Imposed = dict[tuple[int, int], list[Tensor]]
 
 
 def compare(config: Config, run: RunDirectory | None, output: Path | None) -> None:
@@ -44,24 +48,26 @@ def compare(config: Config, run: RunDirectory | None, output: Path | None) -> No
         if run is not None:
             _check_run(run, config, models)
 
-        def trial(name: str, policy: Policy, prompts: dict[int, Tensor]) -> Trial:
+        def trial(name: str, policy: Policy, prompts: dict[int, Prompt], imposed: Imposed | None = None) -> Trial:
             if context.is_main:
-                logger.info("Sampling the %s on %d prompts", name.replace("_", " "), len(prompts))
-            engine = RolloutEngine(policy, job.config.rollout, job.student.stop_tokens, context.device)
+                logger.info("Sampling %d prompts: %s", len(prompts), name.replace("_", " "))
+            engine = RolloutEngine(policy, job.config.rollout, job.protocol, context.device)
             sample = partial(sample_share, engine, job.config.rollout, context)
-            found = run_trial(sample, prompts, held_out.judge, job.config, context)
+            found = run_trial(sample, prompts, held_out.judge, job.config, context, imposed)
             results[name] = {"prompts": len(prompts), **found.metrics}
             return found
 
         results: dict[str, Any] = {}
-        plain = dict(enumerate(held_out.prompts.ids))
+        plain = held_out.prompts()
         student = trial("student", _filled(models.student, checkpoint, "master", context.device), plain)
+        if config.rollout.max_images and (imposed := _others_images(student, context)):
+            trial("swapped_images", models.student, plain, imposed)
         teacher = _teacher(job, models, checkpoint, context.device)
         if teacher is not models.student:
             trial("teacher", teacher, plain)
         else:
             results["teacher"] = results["student"]  # the same weights and noise
-        if prompts := _privileged_prompts(held_out.privileged, student, context):
+        if prompts := _privileged_prompts(held_out, student, context):
             trial("privileged_teacher", teacher, prompts)
         elif context.is_main:
             logger.warning("There is nothing to show a privileged teacher, so it is left out.")
@@ -93,20 +99,30 @@ def _teacher(job: Job, models: Models, checkpoint: checkpoints.Checkpoint | None
     return models.teacher or _filled(models.student.replica(), checkpoint, "average", device)
 
 
-def _privileged_prompts(
-    privileged: PrivilegedPrompts | None, student: Trial, context: ProcessContext
-) -> dict[int, Tensor]:
+def _others_images(student: Trial, context: ProcessContext) -> Imposed:
+    """For each sample that drew, the images of the next one that drew for another prompt, if there is any."""
+    own = [(t.key, [image.codes.tolist() for image in t.images]) for group in student.groups for t in group if t.images]
+    drawn = sorted((tuple(key), images) for rank in context.share(own) for key, images in rank)
+    by_group = [list(members) for _, members in groupby(drawn, key=lambda entry: entry[0][0])]
+    return {
+        key: [torch.tensor(codes) for codes in donors[number % len(donors)][1]]
+        for members, donors in zip(by_group, by_group[1:] + by_group[:1], strict=True)
+        for number, (key, _) in enumerate(members if donors is not members else [])
+    }
+
+
+def _privileged_prompts(split: Split, student: Trial, context: ProcessContext) -> dict[int, Prompt]:
     """Feedback and siblings come from the student's samples: from the first wrong one that has them, if any does."""
-    if privileged is None:
+    if not split.is_privileged:
         return {}
     own = []
     for group, verdicts in zip(student.groups, student.verdicts, strict=True):
         row, ranked = group[0].prompt_index, sorted(verdicts, key=lambda verdict: verdict.route != "wrong")
         candidates = (hindsight(verdict, verdicts) for verdict in ranked)
-        if (judged := next((c for c in candidates if privileged.ids(row, c) is not None), None)) is not None:
+        if (judged := next((c for c in candidates if split.privileged_prompt(row, c)), None)) is not None:
             own.append((row, judged))
     everyone = sorted((row, judged) for rank in context.share(own) for row, judged in rank)
-    return {row: ids for row, judged in everyone if (ids := privileged.ids(row, judged)) is not None}
+    return {row: prompt for row, judged in everyone if (prompt := split.privileged_prompt(row, judged))}
 
 
 def _print(report: dict[str, Any], names: list[str], weights: str) -> None:

@@ -1,6 +1,6 @@
 """Samples and judges held-out prompts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,12 @@ from mmcot_ds.rewards.judge import Judge, Verdict
 from mmcot_ds.rollout.engine import RolloutBatch
 from mmcot_ds.training.estimates import Part, accuracy_metrics, mean_and_error
 from mmcot_ds.training.exchange import restore_order, share_outcomes
-from mmcot_ds.training.job import Split
 from mmcot_ds.training.judging import route
 from mmcot_ds.training.metrics import Metrics, sample_metrics
 from mmcot_ds.training.plan import split
+from mmcot_ds.training.split import Split
 from mmcot_ds.training.trainer import Trainer
-from mmcot_ds.trajectory import Groups, Trajectory
+from mmcot_ds.trajectory import Groups, Prompt, Trajectory
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,15 @@ class Trial:
 
 def run_trial(
     sample: Callable[[RolloutBatch], list[Trajectory]],
-    prompts: dict[int, Tensor],
+    prompts: dict[int, Prompt],
     judge: Judge,
     config: Config,
     context: ProcessContext,
+    imposed: Mapping[tuple[int, int], Sequence[Tensor]] | None = None,
 ) -> Trial:
     """`prompts` are by row. Every trial of a run uses the same noise, so that differences come from the weights."""
-    batch = RolloutBatch(list(prompts), list(prompts.values()), config.eval.samples, ("eval", config.run.seed))
+    address = ("eval", config.run.seed)
+    batch = RolloutBatch(list(prompts), list(prompts.values()), config.eval.samples, address, imposed or {})
     groups = restore_order(sample(batch), batch, context)
     verdicts = judge.judge(groups)
     own, _ = route(groups, verdicts, config)
@@ -55,7 +57,8 @@ def evaluate(trainer: Trainer, held_out: Split, part: Path) -> Metrics:
     """During a run. Writes this rank's samples to `part`."""
     config, context = trainer.job.config, trainer.context
     trainer.sampler.gather()
-    trial = run_trial(trainer.sampler.sample, dict(enumerate(held_out.prompts.ids)), held_out.judge, config, context)
+    trial = run_trial(trainer.sampler.sample, held_out.prompts(), held_out.judge, config, context)
+    rollouts.store(part, trial.groups)
     rollouts.store_verdicts(part, trial.groups, trial.verdicts)
     metrics = trial.metrics
     if trainer.job.teacher is not None:
@@ -71,8 +74,8 @@ def _divergences(trainer: Trainer, trial: Trial) -> list[Part]:
     with trainer.teacher.gathered() as teacher:
         for batch in split(trial.outcomes, trainer.job.config.trainer.microbatch_tokens):
             trajectories = [by_key[outcome.key] for outcome in batch]
-            lesson = trainer.scorer.lesson(teacher, trajectories)
-            scores = trainer.scorer.score(trainer.sampler.policy, trajectories, lesson)
+            lessons = trainer.scorer.lessons(teacher, trajectories)
+            scores = trainer.scorer.score(trainer.sampler.policy, trajectories, lessons)["text"]
             each = scores.divergences.cpu().double().split(scores.lengths)
             parts += [(o.group, values.sum().item(), len(values)) for o, values in zip(batch, each, strict=True)]
     return parts

@@ -25,7 +25,7 @@ def send(
 def restore_order(produced: list[Trajectory], batch: RolloutBatch, context: ProcessContext) -> Groups:
     """The groups whose home is this rank, whole and in order."""
     arrived = send(produced, lambda trajectory: trajectory.group % context.world_size, context)
-    return into_groups(arrived, range(context.rank, len(batch.prompt_ids), context.world_size), batch.samples)
+    return into_groups(arrived, range(context.rank, len(batch.prompts), context.world_size), batch.samples)
 
 
 def into_groups(trajectories: list[Trajectory], groups: range, samples: int) -> Groups:

@@ -1,6 +1,7 @@
 """Everything that can be read and checked before weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,21 +9,16 @@ import torch
 from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.config.trainable import check_trainable
-from mmcot_ds.data.privileged import PrivilegedPrompts, has_default_context
-from mmcot_ds.data.prompts import Encoder, PromptSet
+from mmcot_ds.data.cache import Contents
+from mmcot_ds.data.privileged import has_default_context
 from mmcot_ds.data.rows import Row, read_rows
 from mmcot_ds.errors import InputError
-from mmcot_ds.models.source import ModelSource, check_same_vocabulary, open_model
+from mmcot_ds.models.protocol import TokenProtocol
+from mmcot_ds.models.sight import Picture
+from mmcot_ds.models.source import ModelSource, check_teacher, open_model
 from mmcot_ds.parallel.zero_config import resolve_ds_config
-from mmcot_ds.rewards.functions import RewardFunction, load_rewards
-from mmcot_ds.rewards.judge import Judge
-
-
-@dataclass(frozen=True)
-class Split:
-    prompts: PromptSet
-    judge: Judge
-    privileged: PrivilegedPrompts | None
+from mmcot_ds.rewards.functions import load_rewards
+from mmcot_ds.training.split import Split
 
 
 @dataclass(frozen=True)
@@ -34,20 +30,27 @@ class Job:
     eval: Split | None
     ds_config: dict[str, Any] | None
 
+    @cached_property
+    def protocol(self) -> TokenProtocol:
+        return replace(self.student.protocol, gallery=self._picture)
+
+    def _picture(self, key: str) -> Picture:
+        return (self.train if key in self.train.packed or self.eval is None else self.eval).packed.picture(key)
+
 
 def prepare_job(config: Config, device: torch.device, world_size: int = 1, shares_gpu: bool = False) -> Job:
     check_trainable(config)
-    config = _for_device(config, device)
+    config, supervised = _for_device(config, device), config.uses("sft")
     rewards = load_rewards(config.reward)
     train_rows = read_rows(config.data.train, "data.train")
     eval_rows = _held_out_rows(config)
     student, teacher = _open_models(config)
     ds_config = None
     if config.parallel.ds_config is not None:
-        sizes = (student.config.hidden_size, student.largest_parameter)
-        ds_config = resolve_ds_config(config, *sizes, world_size, shares_gpu)
-    train = _split(train_rows, config, student, teacher, rewards, config.is_privileged)
-    held_out = _split(eval_rows, config, student, teacher, rewards, False) if eval_rows else None
+        ds_config = resolve_ds_config(config, student.width, student.largest_parameter, world_size, shares_gpu)
+    contents = Contents(config.is_privileged, responses=supervised)
+    train = Split(train_rows, contents, [] if supervised else rewards, config, student, teacher)
+    held_out = Split(eval_rows, Contents(), rewards, config, student, teacher) if eval_rows else None
     return Job(config, student, teacher, train, held_out, ds_config)
 
 
@@ -61,7 +64,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Job:
         raise InputError("eval needs held-out rows: set data.eval.")
     student, teacher = _open_models(config)
     privileged = config.teacher.template is not None or all(map(has_default_context, rows))
-    held_out = _split(rows, config, student, teacher, rewards, privileged)
+    held_out = Split(rows, Contents(privileged), rewards, config, student, teacher)
     return Job(config, student, teacher, held_out, held_out, None)
 
 
@@ -79,29 +82,11 @@ def _held_out_rows(config: Config) -> list[Row]:
 
 
 def _open_models(config: Config) -> tuple[ModelSource, ModelSource | None]:
-    student = open_model(config.model.path, "model.path")
-    teacher = None if config.teacher.path is None else open_model(config.teacher.path, "teacher.path")
-    if teacher is not None:
-        check_same_vocabulary(student, teacher)
+    student = open_model(config.model.path, "model.path", config.model)
+    if config.rollout.max_images and student.codec is None:
+        raise InputError("rollout.max_images is above 0, and the model can't draw. Set model.codec.name.")
+    if config.teacher.path is None:
+        return student, None
+    teacher = open_model(config.teacher.path, "teacher.path", config.model)
+    check_teacher(student, teacher)
     return student, teacher
-
-
-def _split(
-    rows: list[Row],
-    config: Config,
-    student: ModelSource,
-    teacher: ModelSource | None,
-    rewards: list[RewardFunction],
-    privileged: bool,
-) -> Split:
-    judge = Judge(rewards, student.tokenizer, rows, config.routing.threshold)
-    contexts = (student.context, (teacher or student).context)
-    if config.rollout.max_text_tokens >= min(contexts):
-        raise InputError(f"rollout.max_text_tokens leaves no room for a prompt in a context of {min(contexts)} tokens.")
-
-    def encoder(context: int) -> Encoder:
-        return Encoder(student.tokenizer, config.data, context - config.rollout.max_text_tokens)
-
-    prompts = PromptSet(rows, encoder(min(contexts)).encode_all(rows))
-    shown = PrivilegedPrompts(config.teacher.template, rows, encoder(contexts[1])) if privileged else None
-    return Split(prompts, judge, shown)

@@ -1,18 +1,18 @@
 """From a rank's whole groups and their verdicts to outcomes, and to what a privileged teacher will be shown."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.privileged import PrivilegedPrompts
+from mmcot_ds.data.turns import IMAGE_MARK
 from mmcot_ds.objectives.grpo import group_advantages
 from mmcot_ds.objectives.routing import Outcome, Teaching, wants_privilege
 from mmcot_ds.rewards.judge import Verdict
+from mmcot_ds.training.split import Split
 from mmcot_ds.trajectory import Groups, Trajectory
 
 
 def route(
-    groups: Groups, verdicts: list[list[Verdict]], config: Config, privileged: PrivilegedPrompts | None = None
+    groups: Groups, verdicts: list[list[Verdict]], config: Config, split: Split | None = None
 ) -> tuple[list[Outcome], list[Trajectory]]:
     """Also returns, for each trajectory with a privileged teacher, a copy that has the teacher's prompt."""
     outcomes, views = [], []
@@ -20,23 +20,24 @@ def route(
         advantages = group_advantages(_comparable_rewards(judged), config.grpo)
         for t, verdict, advantage in zip(group, judged, advantages, strict=True):
             teaching: Teaching | None = "plain"
-            if privileged is not None and wants_privilege(verdict.route, config):
-                ids = privileged.ids(t.prompt_index, hindsight(verdict, judged))
-                teaching = None if ids is None else "privileged"
-                views += [] if ids is None else [replace(t, prompt_ids=ids)]
+            if split is not None and wants_privilege(verdict.route, config):
+                prompt = split.privileged_prompt(t.prompt_index, hindsight(verdict, judged))
+                teaching = None if prompt is None else "privileged"
+                views += [] if prompt is None else [t.after(prompt)]
             outcomes.append(
                 Outcome(
-                    t.group, t.sample, t.prompt_length, len(t.input_ids) - t.prompt_length, t.actions, t.stop_reason,
-                    verdict.rewards, verdict.reward, advantage, verdict.route, teaching,
+                    t.group, t.sample, t.prompt_length, len(t.input_ids) - t.prompt_length, t.actions,
+                    len(t.prompt_images), len(t.images), t.stop_reason, verdict.rewards, verdict.reward, advantage,
+                    verdict.route, teaching,
                 )
             )  # fmt: skip
     return outcomes, views
 
 
 def hindsight(verdict: Verdict, group: Sequence[Verdict]) -> dict[str, str | None]:
-    """What judging adds to a row, for the teacher's template."""
+    """What judging adds to a row, for the teacher's template. A sibling is shown without its images."""
     siblings = (other.completion for other in group if other is not verdict and other.route == "correct")
-    return {"feedback": verdict.feedback, "sibling": next(siblings, None)}
+    return {"feedback": verdict.feedback, "sibling": next(siblings, "").replace(IMAGE_MARK, " ").strip()}
 
 
 def _comparable_rewards(group: Sequence[Verdict]) -> list[float | None]:

@@ -20,7 +20,7 @@ class Models:
 
 def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> Models:
     """The initial weights always come from `model.path`, so that a resume can't move them."""
-    config, vocabulary = job.config, job.student.vocabulary
+    config, vocabulary = job.config, job.protocol.vocabulary
     student = load_student(job.student, config.model, config.run.seed, device)
     check_invariance(student.policy.shapes, student.policy.dtype, device)
     fingerprints = {"model": student.fingerprint}
@@ -28,11 +28,11 @@ def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> M
     anchors = config.uses("grpo") and config.grpo.kl_weight > 0
     initial = None
     if (teaches or anchors) and config.model.lora.rank:
-        initial = student.policy.without_adapters()
+        initial = student.policy.without_adapters(device)
     elif teaches or anchors:
-        initial = load_teacher(job.student, vocabulary, config.model, device).policy
+        initial = load_teacher(job.student, vocabulary, config.model, config.run.seed, device).policy
     teacher = initial if teaches else None
     if job.teacher is not None:
-        other = load_teacher(job.teacher, vocabulary, config.model, device)
+        other = load_teacher(job.teacher, vocabulary, config.model, config.run.seed, device)
         teacher, fingerprints["teacher"] = other.policy, other.fingerprint
     return Models(student.policy, teacher, initial if anchors else None, fingerprints)

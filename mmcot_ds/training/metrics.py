@@ -30,6 +30,8 @@ def sample_metrics(outcomes: Sequence[Outcome], config: Config) -> Metrics:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": _mean(outcome.stop_reason == "length" for outcome in outcomes),
     }
+    if config.rollout.max_images:
+        metrics["completions/mean_images"] = _mean(outcome.drawn_images for outcome in outcomes)
     if config.is_privileged:
         metrics["routes/no_context"] = _mean(outcome.teaching is None for outcome in outcomes)
     if not outcomes[0].rewards:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 
 from mmcot_ds.config.schema import TrainerConfig
+from mmcot_ds.models.policy import Use
 from mmcot_ds.objectives.components import Component, denominator
 from mmcot_ds.objectives.routing import Outcome
 
@@ -15,6 +16,7 @@ MicroBatch = list[Outcome]
 class StepPlan:
     denominators: dict[str, int]  # for each component
     micro_batches: list[MicroBatch]  # the costliest first, so that those of one round take about equally long
+    uses: frozenset[Use]  # what the step really holds, on any rank
 
     def dealt_to(self, rank: int, world_size: int) -> list[MicroBatch]:
         """One for each round. It is empty where the rank has nothing to do but join the collectives."""
@@ -31,7 +33,13 @@ def plan_steps(outcomes: Sequence[Outcome], components: Sequence[Component], con
 def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], budget: int) -> StepPlan:
     denominators = {component.name: denominator(component, components, outcomes) for component in components}
     trained = [outcome for outcome in outcomes if any(component.count(outcome) for component in components)]
-    return StepPlan(denominators, split(trained, budget))
+    held: dict[Use, bool] = {
+        "prompt_images": any(outcome.prompt_images for outcome in trained),
+        "drawn_images": any(outcome.drawn_images for outcome in trained),
+        "text": any(c.count(outcome) for c in components if c.modality == "text" for outcome in trained),
+        "image": any(c.count(outcome) for c in components if c.modality == "image" for outcome in trained),
+    }
+    return StepPlan(denominators, split(trained, budget), frozenset(use for use, found in held.items() if found))
 
 
 def tokens(outcomes: Sequence[Outcome]) -> int:

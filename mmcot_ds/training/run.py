@@ -12,7 +12,6 @@ from mmcot_ds.artifacts import checkpoints, provenance, rollouts
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.artifacts.tracking import Tracker, wandb_mode
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.rows import fingerprint
 from mmcot_ds.log import show_log
 from mmcot_ds.parallel.context import ProcessContext, join_ranks
 from mmcot_ds.training.alerts import Alerts
@@ -36,7 +35,8 @@ def train(config: Config) -> Path:
             disable_progress_bar()
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         config, run = job.config, RunDirectory(Path(config.run.output_dir).expanduser())
-        identity = provenance.settings(config) | {"data.train (content)": fingerprint(job.train.prompts.rows)}
+        identity = provenance.settings(config) | {"data.train (content)": job.train.packed.content}
+        identity["codec"] = job.student.codec and job.student.codec.identity
         if context.is_main:
             mode = wandb_mode(config.tracking)
             cleanup.enter_context(run.claim())
@@ -72,7 +72,8 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
         start, timed = time.perf_counter(), Stopwatch(context.device)
         part = run.rollouts(update) / rank
         result = trainer.update(update, partial(rollouts.store, part))
-        rollouts.store_verdicts(part, result.groups, result.verdicts)
+        if not config.uses("sft"):
+            rollouts.store_verdicts(part, result.groups, result.verdicts)
         evaluation: Metrics = {}
         if job.eval is not None and _is_due(update, config.eval.every, config):
             with timed("eval"):
@@ -83,7 +84,7 @@ def _loop(trainer: Trainer, run: RunDirectory, tracker: Tracker | None, done: in
             metrics = result.metrics | cost
             alerts.check(metrics)
             if update == 1 or _is_due(update, config.tracking.samples_every, config):
-                tracker.log_samples(update, job.train.prompts.rows, result.groups, result.verdicts)
+                tracker.log_samples(update, job.train.rows, result.groups, result.verdicts)
             if evaluation:
                 tracker.log_evaluation(update, evaluation)
             tracker.log_update(update, metrics | evaluation)

@@ -6,6 +6,7 @@ import torch
 
 from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.models.policy import Policy
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.parallel.backend import Backend
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.parallel.gather import WeightGatherer, master_pieces
@@ -30,14 +31,14 @@ class Sampler:
         replica: Policy,
         backend: Backend,
         config: RolloutConfig,
-        stop_tokens: frozenset[int],
+        protocol: TokenProtocol,
         context: ProcessContext,
     ) -> None:
         self.policy, self._config, self._context = replica, config, context
         # Cached autocast is this choice: gather in the compute dtype, or leave the kernels to cast at each use.
         dtype = replica.dtype if config.cache_autocast else torch.float32
         self._weights = WeightGatherer(partial(master_pieces, backend), replica, dtype, context)
-        self._engine = RolloutEngine(replica, config, stop_tokens, context.device)
+        self._engine = RolloutEngine(replica, config, protocol, context.device)
         self._current = False
 
     def gather(self) -> None:

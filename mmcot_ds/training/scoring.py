@@ -1,6 +1,6 @@
 """Runs a policy over sampled trajectories, and reduces its logits to what the objectives read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,66 +10,121 @@ from torch import Tensor
 from mmcot_ds.config.schema import Config
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.vocabulary import LogitReducer
-from mmcot_ds.models.packing import PackedTrajectories, pack
-from mmcot_ds.models.policy import Policy
+from mmcot_ds.models.packing import Queries, TokenBatch, pack
+from mmcot_ds.models.policy import Head, Policy
+from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.objectives.opd import distillation_loss
 from mmcot_ds.objectives.scores import Scores
 from mmcot_ds.trajectory import Trajectory
 
-Forward = Callable[[PackedTrajectories, LogitReducer], Tensor]
+Forward = Callable[[TokenBatch, Queries, Mapping[str, LogitReducer]], tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """A teacher's distributions, in a form that doesn't grow with the vocabulary."""
+    """A teacher's distributions in one modality, in a form that doesn't grow with the vocabulary."""
 
-    hidden: Tensor  # [actions, the teacher's width], on the CPU until its micro-batch runs
-    head: Tensor  # the teacher's weights
+    features: Tensor  # [actions, the teacher's width], on the CPU until its micro-batch runs
+    head: Head
+
+
+@dataclass(frozen=True)
+class _Actions:
+    lengths: list[int]
+    chosen: Tensor  # [actions, factors]
+    old_log_probs: Tensor
+    temperature: float
+    log_softmax: Callable[[Tensor, slice, float], Tensor]  # the logits of these rows -> [rows x factors, choices]
 
 
 class Scorer:
-    def __init__(self, vocabulary: int, config: Config, device: torch.device) -> None:
-        self._vocabulary, self._device = vocabulary, device
-        self._temperature, self._opd = config.rollout.temperature, config.opd
+    def __init__(self, protocol: TokenProtocol, config: Config, device: torch.device) -> None:
+        self._protocol, self._device, self._opd, self._rollout = protocol, device, config.opd, config.rollout
+        if config.uses("sft"):  # the sampling settings are then only for evaluation
+            self._rollout = config.rollout.model_copy(update={"temperature": 1, "image_temperature": 1, "guidance": 1})
 
     @torch.no_grad()
-    def lesson(self, teacher: Policy, trajectories: Sequence[Trajectory]) -> Lesson:
-        batch = pack(trajectories, self._device)
-        return Lesson(teacher.hidden_states(batch.tokens)[batch.text_rows].cpu(), teacher.text_head.detach())
+    def lessons(self, teacher: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Lesson]:
+        features = teacher.features(*pack(trajectories, self._protocol, self._rollout.guidance, self._device))
+        return {
+            modality: Lesson(features[modality][: sum(t.actions[modality] for t in trajectories)].cpu(), head)
+            for modality, head in teacher.heads().items()
+        }
 
     def score(
         self,
         student: Forward,
         trajectories: Sequence[Trajectory],
-        lesson: Lesson | None = None,
-        reference_log_probs: Tensor | None = None,
-    ) -> Scores:
-        """The lesson is for the first trajectories, and may end before the last."""
-        sampled = torch.cat([t.text_ids for t in trajectories]).to(self._device)
-        old_log_probs = [t.text_old_log_probs for t in trajectories]
-        vocabulary, taught = self._vocabulary, 0 if lesson is None else len(lesson.hidden)
-        teacher_hidden = None if lesson is None else lesson.hidden.to(self._device)
+        lessons: Mapping[str, Lesson] | None = None,
+        reference: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Scores]:
+        """By modality. The lessons are for the first trajectories, and may end before the last."""
+        actions = {"text": self._text(trajectories)}
+        if self._protocol.drawing is not None:
+            actions["image"] = self._codes(trajectories)
+        reducers = {name: self._reducer(each, (lessons or {}).get(name)) for name, each in actions.items()}
+        results = student(*pack(trajectories, self._protocol, self._rollout.guidance, self._device), reducers)
+        scores = {}
+        for (modality, each), result in zip(actions.items(), results, strict=True):
+            count = sum(each.lengths)  # leaves out a row that only stood in
+            entropies, distillation, divergences = result[:count, -3:].unbind(1)
+            scores[modality] = Scores(
+                each.lengths, result[:count, :-3], each.old_log_probs[:count], entropies.detach(), distillation,
+                divergences.detach(), (reference or {}).get(modality),
+            )  # fmt: skip
+        return scores
+
+    def _text(self, trajectories: Sequence[Trajectory]) -> _Actions:
+        blocks = [(block, number) for t in trajectories for block, number in t.text_blocks_after_images]
+        allowed = [torch.full_like(block.token_ids, number < self._rollout.max_images) for block, number in blocks]
+        may_draw, protocol = torch.cat(allowed).to(self._device) > 0, self._protocol
+
+        def log_softmax(logits: Tensor, rows: slice, temperature: float) -> Tensor:
+            return ops.log_softmax(
+                protocol.mask(logits, may_draw[rows][: len(logits)]), protocol.vocabulary, temperature
+            )
+
+        return _Actions(
+            [t.actions["text"] for t in trajectories],
+            torch.cat([block.token_ids for block, _ in blocks])[:, None].to(self._device),
+            torch.cat([block.old_log_probs for block, _ in blocks])[:, None].to(self._device),
+            self._rollout.temperature,
+            log_softmax,
+        )
+
+    def _codes(self, trajectories: Sequence[Trajectory]) -> _Actions:
+        images, factors = [image for t in trajectories for image in t.images], self._protocol.factors
+        stand_in = torch.zeros(1, factors)
+
+        def log_softmax(logits: Tensor, rows: slice, temperature: float) -> Tensor:
+            return ops.log_softmax(logits.reshape(len(logits) * factors, -1), logits.shape[1] // factors, temperature)
+
+        return _Actions(
+            [t.actions["image"] for t in trajectories],
+            torch.cat([image.codes for image in images] or [stand_in.long()]).to(self._device),
+            torch.cat([image.old_factor_log_probs for image in images] or [stand_in]).to(self._device),
+            self._rollout.image_temperature,
+            log_softmax,
+        )
+
+    def _reducer(self, actions: _Actions, lesson: Lesson | None) -> LogitReducer:
+        """Its columns are each factor's log-prob, the entropy, the distillation loss and the divergence."""
+        taught, factors = 0 if lesson is None else len(lesson.features), actions.chosen.shape[1]
+        features = None if lesson is None else lesson.features.to(self._device)
 
         def reduce(logits: Tensor, rows: slice) -> Tensor:
-            log_probs = ops.log_softmax(logits, vocabulary, self._temperature)
+            log_probs, chosen = actions.log_softmax(logits, rows, actions.temperature), actions.chosen[rows].view(-1, 1)
             detached = log_probs.detach()
-            own = torch.stack([log_probs.gather(1, sampled[rows, None])[:, 0], -detached.exp().mul_(detached).sum(1)])
+            entropies = -detached.exp().mul_(detached).view(len(logits), -1).sum(1, keepdim=True)
+            own = torch.cat([log_probs.gather(1, chosen).view(-1, factors), entropies], dim=1)
             if (count := min(len(logits), taught - rows.start)) <= 0:
-                return F.pad(own, (0, 0, 0, 2)).T
-            assert lesson is not None and teacher_hidden is not None
-            untempered = log_probs[:count] if self._temperature == 1 else ops.log_softmax(logits[:count], vocabulary)
-            teacher_logits = ops.linear(teacher_hidden[rows], lesson.head)
-            target = ops.log_softmax(teacher_logits, vocabulary, self._opd.teacher_temperature)
-            distilled = torch.stack(distillation_loss(untempered, target, sampled[rows][:count], self._opd))
-            return torch.cat([own, F.pad(distilled, (0, len(logits) - count))]).T
+                return F.pad(own, (0, 2))
+            assert lesson is not None and features is not None
+            if actions.temperature != 1:
+                log_probs = actions.log_softmax(logits, rows, 1)
+            target = actions.log_softmax(lesson.head(features[rows]), rows, self._opd.teacher_temperature)
+            each = distillation_loss(log_probs[: len(target)], target, chosen[: len(target), 0], self._opd)
+            distilled = torch.stack([values.view(count, factors).sum(1) for values in each], dim=1)
+            return torch.cat([own, F.pad(distilled, (0, 0, 0, len(logits) - count))], dim=1)
 
-        log_probs, entropies, distillation, divergences = student(pack(trajectories, self._device), reduce).unbind(1)
-        return Scores(
-            lengths=[len(part) for part in old_log_probs],
-            log_probs=log_probs,
-            old_log_probs=torch.cat(old_log_probs).to(self._device),
-            entropies=entropies.detach(),
-            distillation=distillation,
-            divergences=divergences.detach(),
-            reference_log_probs=reference_log_probs,
-        )
+        return reduce

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -25,8 +25,9 @@ _FILLER = Trajectory(0, 0, 0, torch.tensor([0]), (TextBlock(torch.tensor([0]), t
 class Tally:
     """This rank's measurements over the steps of an update. They stay on the device until the end."""
 
-    def __init__(self) -> None:
-        self.steps = 0  # that are finished
+    def __init__(self, sampled: bool = True) -> None:
+        """`sampled` is whether there are old log-probs to compare with."""
+        self.steps, self._sampled = 0, sampled  # the steps that are finished
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._values: dict[str, list[Tensor]] = defaultdict(list)
         self._gaps: list[Tensor] = []
@@ -34,13 +35,14 @@ class Tally:
     def add_loss(self, name: str, share: Tensor) -> None:
         self._losses[name].append(share.detach())
 
-    def add_values(self, name: str, values: Tensor) -> None:
-        self._values[name].append(values)
+    def add_values(self, modality: str, name: str, values: Tensor) -> None:
+        if len(values):
+            self._values[name if modality == "text" else f"{modality}/{name}"].append(values)
 
-    def add_scores(self, scores: Scores) -> None:
-        self.add_values("entropy", scores.entropies)
-        if not self.steps:
-            self._gaps.append((scores.log_probs.detach() - scores.old_log_probs).abs())
+    def add_scores(self, modality: str, scores: Scores) -> None:
+        self.add_values(modality, "entropy", scores.entropies)
+        if self._sampled and not self.steps:
+            self._gaps.append((scores.factor_log_probs.detach() - scores.old_factor_log_probs).abs().amax(1))
 
     def combine(self, components: Sequence[Component], context: ProcessContext) -> Metrics:
         """Over all ranks. Losses are means over the steps, and the rest over the actions."""
@@ -69,18 +71,22 @@ class Tally:
         }
 
 
-def loss_of(scores: Scores, work: Work, plan: StepPlan, components: Sequence[Component], tally: Tally) -> Tensor:
+def loss_of(
+    scores: Mapping[str, Scores], work: Work, plan: StepPlan, components: Sequence[Component], tally: Tally
+) -> Tensor:
     """This micro-batch's part of the whole step's loss."""
-    loss = scores.log_probs[:0].sum()  # zero, but attached to the whole graph
+    loss = torch.stack(
+        [each.factor_log_probs[:0].sum() for each in scores.values()]
+    ).sum()  # zero, but attached to the whole graph
     for component in components:
         if (term := component.term(scores, work.outcomes)) is not None:
             share = term.loss / plan.denominators[component.name]
             loss = loss + component.weight * share
             tally.add_loss(component.name, share)
             for name, values in term.statistics.items():
-                tally.add_values(name, values)
-    if work.outcomes:
-        tally.add_scores(scores)
+                tally.add_values(component.modality, name, values)
+    for modality, each in scores.items() if work.outcomes else ():
+        tally.add_scores(modality, each)
     return loss
 
 
@@ -95,6 +101,6 @@ def accumulate(
     """Leaves the gradient of the whole step's loss in the backend."""
     for number, work in enumerate(rounds, 1):
         forward = partial(backend.forward, last=number == len(rounds))
-        scores = scorer.score(forward, work.trajectories or [_FILLER], work.lesson, work.reference_log_probs)
+        scores = scorer.score(forward, work.trajectories or [_FILLER], work.lessons, work.reference)
         backend.backward(loss_of(scores, work, plan, components, tally))
     tally.steps += 1

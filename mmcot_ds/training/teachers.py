@@ -60,7 +60,7 @@ class Sharded(_InPieces):
     def __init__(self, policy: Policy, context: ProcessContext) -> None:
         pieces = []
         for name, weight in policy.named_buffers():
-            if weight.ndim > 1:
+            if weight.ndim > 1 and weight.dtype == policy.dtype:
                 chunk = -(-weight.numel() // context.world_size)
                 start = min(chunk * context.rank, weight.numel())
                 pieces.append(Piece(name, tuple(weight.shape), start, weight.flatten()[start : start + chunk].clone()))

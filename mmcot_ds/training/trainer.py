@@ -27,7 +27,7 @@ from mmcot_ds.training.schedule import learning_rate
 from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.training.step import Tally, accumulate
 from mmcot_ds.training.work import Work, assemble, consult
-from mmcot_ds.trajectory import Groups
+from mmcot_ds.trajectory import Groups, Trajectory
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,14 @@ class UpdateResult:
     groups: Groups  # those whose home is this rank
     verdicts: list[list[Verdict]]
     produced: list[tuple[int, int]]  # the (group, sample) that this rank sampled
+    trained: list[Trajectory]  # by this rank
 
 
 def training_batch(job: Job, update: int) -> RolloutBatch:
-    config, prompts = job.config, job.train.prompts
-    rows = choose_rows(len(prompts.ids), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
+    config, packed = job.config, job.train.packed
+    rows = choose_rows(len(packed), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
     address = ("train", config.run.seed, update)
-    return RolloutBatch(rows, [prompts.ids[row] for row in rows], config.rollout.samples, address)
+    return RolloutBatch(rows, [packed.prompt(row) for row in rows], config.rollout.samples, address)
 
 
 class Trainer:
@@ -52,8 +53,8 @@ class Trainer:
         loaded: dict[str, Tensor] = {name: parameter.data for name, parameter in models.student.named_parameters()}
         replica = models.student.replica()
         self.backend = _shard(models.student, checkpoint.master if checkpoint else loaded.__getitem__, job, context)
-        self.sampler = Sampler(replica, self.backend, config.rollout, job.student.stop_tokens, context)
-        self.scorer = Scorer(job.student.vocabulary, config, context.device)
+        self.sampler = Sampler(replica, self.backend, config.rollout, job.protocol, context)
+        self.scorer = Scorer(job.protocol, config, context.device)
         self.components = build_components(config)
         self.teacher = self._teacher(models)
         self._reference = None
@@ -72,16 +73,21 @@ class Trainer:
         """`store` gets this rank's groups before they are judged."""
         config, context, timed = self.job.config, self.context, Stopwatch(self.context.device)
         batch = training_batch(self.job, update)
-        with timed("gather"):
-            self.sampler.gather()
-        with timed("rollout"):
-            produced = self.sampler.sample(batch)
-            groups = restore_order(produced, batch, context)
-        with timed("record"):
-            store(groups)
+        if config.uses("sft"):
+            own_rows = list(enumerate(batch.prompt_indices))[context.rank :: context.world_size]
+            produced = [self.job.train.packed.demonstration(row, group) for group, row in own_rows]
+            groups = [[demonstration] for demonstration in produced]
+        else:
+            with timed("gather"):
+                self.sampler.gather()
+            with timed("rollout"):
+                produced = self.sampler.sample(batch)
+                groups = restore_order(produced, batch, context)
+            with timed("record"):
+                store(groups)
         with timed("judge"):
             verdicts = self.job.train.judge.judge(groups)
-            own, views = route(groups, verdicts, config, self.job.train.privileged)
+            own, views = route(groups, verdicts, config, self.job.train)
             outcomes = share_outcomes(own, context)
         with timed("plan"):
             plans = plan_steps(outcomes, self.components, config.trainer)
@@ -93,10 +99,10 @@ class Trainer:
         losses = self._optimize(update, list(zip(plans, steps, strict=True)), timed)
         counts = {f"count/{c.name}": sum(map(c.count, outcomes)) for c in self.components}
         metrics = {"update": update, **losses, **counts, **sample_metrics(outcomes, config), **timed.times}
-        return UpdateResult(metrics, groups, verdicts, [t.key for t in produced])
+        return UpdateResult(metrics, groups, verdicts, [t.key for t in produced], trajectories)
 
     def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]], timed: Stopwatch) -> Metrics:
-        config, tally, norms = self.job.config, Tally(), []
+        config, tally, norms = self.job.config, Tally(sampled=not self.job.config.uses("sft")), []
         steps = one_pass * config.trainer.passes
         self.sampler.invalidate()
         for number, (plan, rounds) in enumerate(steps, (update - 1) * len(steps) + 1):
@@ -106,7 +112,7 @@ class Trainer:
             with timed("forward_backward"):
                 accumulate(plan, rounds, self.components, self.scorer, self.backend, tally)
             with timed("step"):
-                norms.append(self.backend.step(lr))
+                norms.append(self.backend.step(lr, plan.uses))
                 if isinstance(self.teacher, teachers.MovingAverage) and math.isfinite(norms[-1]):
                     self.teacher.follow()
         return tally.combine(self.components, self.context) | {

@@ -19,8 +19,8 @@ class Work:
     outcomes: list[Outcome]  # those that are distilled come first
     trajectories: list[Trajectory]
     shown: list[Trajectory]  # those that are distilled, as the teacher sees them
-    lesson: Lesson | None = None
-    reference_log_probs: Tensor | None = None
+    lessons: dict[str, Lesson] | None = None  # by modality
+    reference: dict[str, Tensor] | None = None  # its log-probs, by modality
 
 
 def assemble(
@@ -49,8 +49,8 @@ def consult(
     if teacher is not None:
         with teacher.gathered() as policy:
             for work in works:
-                work.lesson = scorer.lesson(policy, work.shown) if work.shown else None
+                work.lessons = scorer.lessons(policy, work.shown) if work.shown else None
     if reference is not None:
         with reference.gathered() as policy:
             for work in works:
-                work.reference_log_probs = scorer.score(policy, work.trajectories).log_probs
+                work.reference = {m: s.log_probs for m, s in scorer.score(policy, work.trajectories).items()}

@@ -39,6 +39,8 @@ def check(folder: Path, reference: Path, tolerance: float) -> dict[str, Any]:
         failures.append(f"logprob_gap is {result['logprob_gap']:.3g}: training doesn't reproduce the old log-probs")
     elif not failures and result["logprob_gap_actions"] != actions:
         failures.append(f"logprob_gap covers {result['logprob_gap_actions']} of {actions} actions")
+    if stepped := sorted(set(expected["unused"]) & set(result.pop("moved"))):
+        failures.append(f"{stepped[0]} was stepped, though no sample used it")
     norm = expected["grad_norm"]
     error = result["gradient_error"] = result.pop("gradient_distance") / norm
     if not error <= tolerance:

@@ -16,9 +16,7 @@ import torch
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.rows import fingerprint
 from mmcot_ds.errors import InputError
-from mmcot_ds.models.loading import weight_files
 from mmcot_ds.parallel.context import choose_device
 from mmcot_ds.parallel.launcher import launch
 from mmcot_ds.parallel.zero_config import ZERO, read_ds_config
@@ -42,6 +40,8 @@ def verify(
     modes: Sequence[str] | None = None,
 ) -> bool:
     (output / "report.json").unlink(missing_ok=True)  # an earlier verdict must not outlive a failure to reach one
+    if config.uses("sft"):
+        raise InputError("The verifier compares samples, and SFT draws none. Give it a GRPO or OPD config.")
     device = choose_device(config.parallel)
     sizes = _world_sizes(world_sizes, config, device)
     cases = matrix(backends or BACKENDS, sizes, modes or MODES, config.rollout, device.type == "cuda")
@@ -125,10 +125,10 @@ def _inputs_key(job: Job, environment: dict[str, str]) -> str:
     """Covers the config, the data, the model files, the libraries and our own source."""
     config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
     ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
-    folders = {weight_files(source)[0].parent for source in (job.student, job.teacher) if source is not None}
+    folders = {source.files.weights()[0].parent for source in (job.student, job.teacher) if source is not None}
     files = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    inputs = [config, ds_config, fingerprint(job.train.prompts.rows), stamps, environment]
+    inputs = [config, ds_config, job.train.packed.folder.name, stamps, environment]
     sha = hashlib.sha256(json.dumps(inputs).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         sha.update(path.read_bytes())

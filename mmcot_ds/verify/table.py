@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 _RUNS_SHOWN = 5
-_WIDTH = 170  # whatever the terminal's: squeezed columns would cut the ends off hashes and figures
+_WIDTH = 180  # whatever the terminal's: squeezed columns would cut the ends off hashes and figures
 
 
 def _producers(ranks: list[int]) -> str:
@@ -19,16 +19,29 @@ def _producers(ranks: list[int]) -> str:
 
 def print_report(report: dict[str, Any]) -> None:
     varied = "graphs" if report["device"] != "cpu" else "threads"
-    headings = ("case", "slots", varied, "sampled by rank", "SHA-256", "gap", "grad error", "seconds", "peak GiB", "")
+    headings = (
+        "case",
+        "slots",
+        varied,
+        "sampled by rank",
+        "images",
+        "SHA-256",
+        "gap",
+        "grad error",
+        "seconds",
+        "peak GiB",
+        "",
+    )
     table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     reference = report["reference"]
-    table.add_row("plain process", "", "", "", reference["sha256"][:12], "", "", *_cost(reference), "")
+    table.add_row("plain process", "", "", "", "", reference["sha256"][:12], "", "", *_cost(reference), "")
     for case in report["cases"]:
         setting = ("on" if case["cuda_graphs"] else "off") if varied == "graphs" else str(case["threads"])
-        figures = ["", "", "", "", "", ""]
+        figures = [""] * 7
         if "sha256" in case:
             errors = [f"{case['logprob_gap']:.2g}", f"{case['gradient_error']:.1e}"]
-            figures = [_producers(case["producers"]), case["sha256"][:12], *errors, *_cost(case)]
+            images = ",".join(map(str, case["images_trained"]))
+            figures = [_producers(case["producers"]), images, case["sha256"][:12], *errors, *_cost(case)]
         table.add_row(case["name"], str(case["slots"]), setting, *figures, "ok" if case["passed"] else "FAILED")
     Console(width=_WIDTH, highlight=False, markup=False).print(table)
     for case in report["cases"]:

@@ -55,12 +55,12 @@ def run_reference(config: Config, folder: Path) -> None:
     start = time.perf_counter()
     for parameter in policy.parameters():
         parameter.data = parameter.data.to(device, policy.dtype, copy=True)
-    produced = RolloutEngine(policy, config.rollout, job.student.stop_tokens, device).generate(
+    produced = RolloutEngine(policy, config.rollout, job.protocol, device).generate(
         batch, StaticSchedule(len(batch), 0, 1)
     )
     groups = into_groups(produced, range(config.rollout.prompts), batch.samples)
-    outcomes, views = route(groups, job.train.judge.judge(groups), config, job.train.privileged)
-    scorer = Scorer(job.student.vocabulary, config, device)
+    outcomes, views = route(groups, job.train.judge.judge(groups), config, job.train)
+    scorer = Scorer(job.protocol, config, device)
     plan = plan_step(outcomes, components, config.trainer.microbatch_tokens)
     (works,) = assemble([plan.micro_batches], produced, views, components)
     # Before the first step, the current weights and their moving average are the student's.
@@ -69,13 +69,18 @@ def run_reference(config: Config, folder: Path) -> None:
     names, parameters = zip(*policy.named_parameters(), strict=True)
     sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
     for work in works:
-        scores = scorer.score(policy, work.trajectories, work.lesson, work.reference_log_probs)
+        scores = scorer.score(policy, work.trajectories, work.lessons, work.reference)
         loss = loss_of(scores, work, plan, components, Tally())
         for total, gradient in zip(sums, torch.autograd.grad(loss, parameters), strict=True):
             total += gradient
     norm = math.sqrt(sum(map(_square, sums)))
-    result = {"grad_norm": norm, "seconds": time.perf_counter() - start, "peak_memory_gib": peak_memory_gib(device)}
+    result: dict[str, Any] = {
+        "grad_norm": norm,
+        "seconds": time.perf_counter() - start,
+        "peak_memory_gib": peak_memory_gib(device),
+    }
     result["actions"] = sum(sum(t.actions.values()) for work in works for t in work.trajectories)
+    result["unused"] = [name for name, needed in policy.needs().items() if plan.uses.isdisjoint(needed)]
     rollouts.store(folder / "rank-00000", groups)
     save_file({name: total.flatten().cpu() for name, total in zip(names, sums, strict=True)}, folder / GRADIENTS)
     write_atomically(folder / RESULT, json.dumps(result))
@@ -86,25 +91,36 @@ def run_case(config: Config, folder: Path, reference: Path) -> None:
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         models = load_models(job, context.device)
         _wake_adapters(models.student)
+        conditional = models.student.needs()
         trainer = Trainer(job, models, context)
+        before = {s.name: s.master.clone().cpu() for s in trainer.backend.shards() if s.name in conditional}
         start = time.perf_counter()
         update = trainer.update(1)
         seconds, memory = time.perf_counter() - start, peak_memory_gib(context.device)
         rollouts.store(folder / f"rank-{context.rank:05d}", update.groups)
         errors = _squared_errors(trainer.backend.shards(), reference / GRADIENTS)
-        ranks = context.share({"produced": update.produced, "errors": errors, "memory": memory})
+        moved = [s.name for s in trainer.backend.shards() if s.name in before and _has_moved(s, before[s.name])]
+        images = sum(len(trajectory.images) for trajectory in update.trained)
+        own = {"produced": update.produced, "errors": errors, "memory": memory, "moved": moved, "images": images}
+        ranks = context.share(own)
         if context.is_main:
             producers = sorted((key, rank) for rank, report in enumerate(ranks) for key in report["produced"])
             by_name = {name: sum(report["errors"][name] for report in ranks) for name in errors}
             result: dict[str, Any] = {k: update.metrics[k] for k in ("logprob_gap", "logprob_gap_actions", "grad_norm")}
             result |= {
                 "producers": [rank for _, rank in producers],
+                "images_trained": [report["images"] for report in ranks],
+                "moved": sorted({name for report in ranks for name in report["moved"]}),
                 "gradient_distance": math.sqrt(sum(by_name.values())),
                 "worst_parameter": max(by_name, key=by_name.__getitem__),
                 "seconds": seconds,
                 "peak_memory_gib": max(report["memory"] for report in ranks),
             }
             write_atomically(folder / RESULT, json.dumps(result))
+
+
+def _has_moved(shard: Shard, before: Tensor) -> bool:
+    return bool(shard.step) or not torch.equal(shard.master.cpu(), before)
 
 
 def _squared_errors(shards: Iterable[Shard], expected: Path) -> dict[str, float]:

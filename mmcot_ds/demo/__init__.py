@@ -1,0 +1,1 @@
+"""`mmcot-ds demo`: a tiny model learns to think by drawing, through the real trainer."""

@@ -1,0 +1,42 @@
+"""The files of a model, in a folder or on the hub."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mmcot_ds.errors import InputError
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    setting: str  # the key that named the model, for messages
+    location: str  # a folder or a hub name
+
+    def find(self, name: str) -> Path | None:
+        from transformers.utils import cached_file
+
+        path = cached_file(
+            self.location, name,
+            _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False,
+        )  # fmt: skip
+        return None if path is None else Path(path)
+
+    def require(self, name: str, remark: str = "") -> Path:
+        if (path := self.find(name)) is None:
+            raise InputError(f"{self.setting}: '{self.location}' has no {name}. {remark}".strip())
+        return path
+
+    def weights(self) -> list[Path]:
+        index = None if self.find("model.safetensors") else self.find("model.safetensors.index.json")
+        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
+        return [self.require(name, "Only safetensors are read.") for name in names]
+
+    def image_processor(self, name: str) -> Any:
+        """Always one of the PIL kind: the others need torchvision, and resize to other values."""
+        import transformers
+
+        try:
+            return getattr(transformers, name).from_pretrained(self.location)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.setting}: can't load the image processor of '{self.location}': {error}") from None

@@ -1,0 +1,8 @@
+# Supervised fine-tuning on each row's completion, which may hold images. Needs model.path and data.train.
+loss:
+  sft/all/text: 1.0
+  sft/all/image: 1.0
+rollout:
+  prompts: 32
+trainer:
+  lr: 2.0e-5

@@ -1,0 +1,88 @@
+"""The course of one response, as a generator: it yields what to feed the model next, and is sent what was drawn."""
+
+import math
+from collections.abc import Generator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmcot_ds.config.schema import RolloutConfig
+from mmcot_ds.models.protocol import Drawing, TokenProtocol
+from mmcot_ds.randomness import uniforms
+from mmcot_ds.trajectory import Block, ImageBlock, StopReason, TextBlock
+
+Address = tuple[int | str, ...]
+
+
+class Feed(NamedTuple):
+    token: int
+    noise: Sequence[float] = ()  # for what the token predicts: one number for text, or one for each factor
+    may_draw: bool = False
+    place: int = -1  # within an image, where the token carries codes
+    codes: Sequence[int] = ()
+
+
+class Draw(NamedTuple):
+    """Every step draws from both heads, so that sequences in any state share a batch. Each takes what it is due."""
+
+    token: int
+    log_prob: float
+    codes: list[int]
+    code_log_probs: list[float]
+
+
+Script = Generator[Feed, Draw, tuple[list[Block], StopReason]]
+
+
+def longest_response(config: RolloutConfig, protocol: TokenProtocol) -> int:
+    image = 0 if protocol.drawing is None else protocol.drawing.positions + 1
+    return config.max_text_tokens + config.max_images * (image + config.max_text_tokens)
+
+
+def respond(
+    token: int, protocol: TokenProtocol, config: RolloutConfig, address: Address, imposed: Sequence[Tensor] = ()
+) -> Script:
+    """`token` is the prompt's last. `imposed` codes replace those that are drawn, for the image ablation."""
+    drawing, limit = protocol.drawing, config.max_text_tokens
+    noise = uniforms(limit * (config.max_images + 1), *address, "text").tolist()
+    blocks: list[Block] = []
+    for images in range(config.max_images + 1):
+        if forced := config.image_first and not images:
+            yield Feed(token)
+        else:
+            tokens, log_probs = [], []
+            for uniform in noise[images * limit : (images + 1) * limit]:
+                token, log_prob, *_ = yield Feed(token, [uniform], may_draw=images < config.max_images)
+                tokens.append(token)
+                log_probs.append(_finite(log_prob))
+                if token in protocol.stop_tokens or (drawing is not None and token == drawing.begin):
+                    break
+            blocks.append(TextBlock(torch.tensor(tokens), torch.tensor(log_probs, dtype=torch.float32)))
+            if drawing is None or token != drawing.begin:
+                break
+        assert drawing is not None
+        given = imposed[images % len(imposed)].tolist() if imposed else None
+        blocks.append((yield from _draw(drawing, (*address, "image", images), forced, given)))
+        token = drawing.end
+    return blocks, "eos" if token in protocol.stop_tokens else "length"
+
+
+def _draw(
+    drawing: Drawing, address: Address, forced: bool, given: list[list[int]] | None
+) -> Generator[Feed, Draw, ImageBlock]:
+    noise = uniforms(drawing.positions * drawing.factors, *address).reshape(drawing.positions, -1).tolist()
+    feed, codes, log_probs = Feed(drawing.begin), [], []
+    for place in range(drawing.positions):
+        draw = yield feed._replace(noise=noise[place])
+        codes.append(draw.codes if given is None else given[place])
+        log_probs.append([_finite(value) for value in draw.code_log_probs])
+        feed = Feed(drawing.placeholder, place=place, codes=codes[-1])
+    yield feed
+    return drawing.block(torch.tensor(codes), torch.tensor(log_probs, dtype=torch.float32), forced)
+
+
+def _finite(log_prob: float) -> float:
+    if not math.isfinite(log_prob):
+        raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
+    return log_prob
