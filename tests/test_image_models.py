@@ -142,6 +142,7 @@ def test_prompts_are_those_of_transformers_processor(plain, pictures, family):
     assert ours.job.train.packed.prompt(0).ids.tolist() == expected["input_ids"][0].tolist()
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its Janus can't generate an image")
 def test_janus_draws_and_decodes_the_image_that_transformers_generates(plain, pictures, tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": text} for text in ("abc", "12+3", "h", "0=?")])
     settings = {"max_images": 1, "image_first": True, "guidance": 5, "image_temperature": 1e-4, "samples": 1}

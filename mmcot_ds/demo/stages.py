@@ -23,7 +23,7 @@ from mmcot_ds.training.comparison import compare
 from mmcot_ds.training.run import train
 
 RANKS = 2
-UPDATES = {"sft": 400, "grpo": 60, "opd": 60}
+UPDATES = {"sft": 600, "grpo": 60, "opd": 60}
 _SHOWN = 8  # problems in the picture
 _NOTE = (
     f"The SFT model is weakened on purpose: {task.BLANK:.0%} of its demonstrations without a hint draw blank frames."
@@ -88,7 +88,7 @@ def run_demo(output: Path, seed: int) -> int:
             export(output / "sft", output / "sft-model")
     print("\nThe GRPO model, and the same with each image swapped for one that it drew for another problem", flush=True)
     runs, ablation = {name: RunDirectory(output / name) for name in ("grpo", "opd")}, output / "ablation.json"
-    if status := launch(partial(compare, configs["grpo"], runs["grpo"], ablation), RANKS):
+    if status := launch(partial(compare, configs["opd"], runs["grpo"], ablation), RANKS):
         return status
     samples = {"sft": runs["grpo"].eval_samples(0)} | {
         name: run.eval_samples(UPDATES[name]) for name, run in runs.items()

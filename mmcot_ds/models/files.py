@@ -38,5 +38,5 @@ class ModelFiles:
 
         try:
             return getattr(transformers, name).from_pretrained(self.location)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, ImportError) as error:  # SmolVLM's needs torchvision in transformers 5.17
             raise InputError(f"{self.setting}: can't load the image processor of '{self.location}': {error}") from None
