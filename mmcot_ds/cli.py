@@ -29,8 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     train = command("train", "Train, or resume the run in the output folder.")
     _add_job_arguments(train, "default: runs/<name of the config>")
-    train.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
-    train.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # passed by the deepspeed launcher
+    _add_rank_arguments(train)
     train.set_defaults(action=_train)
 
     demo = command("demo", "Teach a tiny model to think by drawing. Needs no download and no GPU.")
@@ -40,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     evaluate = command("eval", "Measure the student, and the teacher with and without its privileged context.")
     _add_job_arguments(evaluate, "a run, whose last checkpoint is the student; also as the first argument")
-    evaluate.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
+    _add_rank_arguments(evaluate)
     evaluate.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     evaluate.set_defaults(action=_eval)
 
@@ -55,6 +54,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     verify.add_argument("--modes", type=_names, metavar="M,M", help="from static-uncached,static-cached,dynamic-cached")
     verify.set_defaults(action=_verify)
 
+    audit = command("audit", "Start a job and load its checkpoint on every rank, then stop without changing the run.")
+    _add_job_arguments(audit, "the run to be started or resumed")
+    _add_rank_arguments(audit)
+    audit.set_defaults(action=_audit)
+
+    smoke = command("smoke", "Run two updates of a job, and report each phase's memory in smoke_report.json.")
+    _add_job_arguments(smoke, "default: runs/smoke")
+    _add_rank_arguments(smoke)
+    smoke.add_argument("--force-caps", action="store_true", help="drive every sample to the length and image caps")
+    smoke.set_defaults(action=_smoke, output_dir="runs/smoke")
+
     export = command("export", "Write a run's latest float32 weights as a transformers model or a PEFT adapter.")
     export.add_argument("run", type=Path, metavar="RUN")
     export.add_argument("--to", type=Path, required=True, metavar="DIR")
@@ -63,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args, rest = parser.parse_known_args(argv)
     # argparse takes only one run of positional arguments, and overrides may stand between the flags.
     for word in rest:
-        if word.startswith("-") or args.command not in ("train", "eval", "prepare", "verify"):
+        if word.startswith("-") or not hasattr(args, "overrides"):
             flags = commands.choices[args.command]._option_string_actions
             parser.error(f"unknown argument '{word}'. {suggest(word.partition('=')[0], flags)}")
         args.overrides.append(word)
@@ -77,6 +87,11 @@ def _add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> Non
     parser.add_argument("--ds_config", "--ds-config", metavar="F", help="a DeepSpeed config, which selects ZeRO")
     parser.add_argument("--output-dir", "--output_dir", metavar="D", help=output_help)
     parser.add_argument("overrides", nargs="*", metavar="a.b=value", help="settings, applied over the config")
+
+
+def _add_rank_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=_positive, default=1, metavar="N", help="ranks to start on this host")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # passed by the deepspeed launcher
 
 
 def _positive(text: str) -> int:
@@ -112,7 +127,7 @@ def _on_ranks(action: Callable[[], object], nproc: int) -> None:
     _refuse_launcher("--nproc")
     from mmcot_ds.parallel.launcher import launch
 
-    sys.exit(launch(action, nproc))
+    sys.exit(launch(action, nproc, forward_signals=True))
 
 
 def _train(args: argparse.Namespace) -> None:
@@ -138,6 +153,28 @@ def _eval(args: argparse.Namespace) -> None:
     from mmcot_ds.training.comparison import compare
 
     _on_ranks(partial(compare, config, run, args.json), args.nproc)
+
+
+def _audit(args: argparse.Namespace) -> None:
+    config = _config(args)
+    from mmcot_ds.diagnostics.audit import audit
+
+    _on_ranks(partial(audit, config), args.nproc)
+
+
+def _smoke(args: argparse.Namespace) -> None:
+    forced = ["rollout.force_caps=true"] * args.force_caps
+    args.overrides = [
+        "run.updates=2",
+        "tracking.wandb=disabled",
+        *args.overrides,
+        "trainer.memory_profile=true",
+        *forced,
+    ]
+    config = _config(args)
+    from mmcot_ds.diagnostics.smoke import smoke
+
+    _on_ranks(partial(smoke, config), args.nproc)
 
 
 def _prepare(args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Loads what the user names as file.py:function."""
 
+import hashlib
 import importlib.util
 import sys
 import traceback
@@ -9,6 +10,11 @@ from types import ModuleType
 from typing import Any
 
 from mmcot_ds.errors import InputError, suggest
+
+
+def file_hash(file: str) -> str:
+    """Line ends don't count. Neither do the files that it imports."""
+    return hashlib.sha256(Path(file).expanduser().read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 class UserCode:

@@ -11,13 +11,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mmcot_ds import load_config, train
+from mmcot_ds import load_config, load_rollouts, train
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.parallel.launcher import launch
 from mmcot_ds.training.scoring import Scorer
-from mmcot_ds.trajectory import Prompt
+from mmcot_ds.trajectory import Prompt, digest
 
 ROOT = Path(__file__).parents[1]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -191,7 +191,9 @@ def verdicts_of(run, update):
 def saved(run, kind="master", update=None):
     """A checkpoint's whole tensors, by parameter name."""
     directory = RunDirectory(Path(run))
-    checkpoint = checkpoints.Checkpoint(directory.checkpoint(update)) if update else checkpoints.latest(directory)
+    checkpoint = (
+        checkpoints.Checkpoint(directory.checkpoint(update)) if update else checkpoints.require_latest(directory)
+    )
     shapes = {name: torch.Size(entry["shape"]) for name, entry in checkpoint.parameters.items()}
     return {name: checkpoint.read(kind, name, 0, shape.numel()).view(shape) for name, shape in shapes.items()}
 
@@ -254,3 +256,11 @@ def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **roll
 def random_prompts(*lengths, vocabulary=VOCABULARY):
     generator = torch.Generator().manual_seed(0)
     return [torch.randint(vocabulary, (length,), generator=generator) for length in lengths]
+
+
+def draws_of(run, update):
+    return [digest(trajectory) for trajectory in load_rollouts(run, update)]
+
+
+def untimed(run):
+    return [{k: v for k, v in row.items() if not k.startswith(("time/", "peak", "memory"))} for row in metrics_of(run)]

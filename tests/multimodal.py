@@ -26,7 +26,8 @@ MARKS = {
 CODEC = {"name": "pixels", "width": 2, "height": 2, "grey": False, "levels": 5, "pixels_per_position": 1}
 TEXT = {
     "hidden_size": 48, "intermediate_size": 53, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 40,
-    "num_key_value_heads": 2, "max_position_embeddings": 4096, "bos_token_id": None, "eos_token_id": 1, "pad_token_id": 1,
+    "num_key_value_heads": 2, "max_position_embeddings": 4096, "bos_token_id": None, "eos_token_id": 1,
+    "pad_token_id": 1,
 }  # fmt: skip
 TILES = {"hidden_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 8, "patch_size": 2}
 QWEN = {"hidden_size": 24, "intermediate_size": 29, "depth": 2, "num_heads": 2, "patch_size": 2, "out_hidden_size": 48}
@@ -37,8 +38,8 @@ def _config(family):
         return {"text_config": TEXT | {"model_type": "llama"}, "vision_config": TILES | {"intermediate_size": 29}}
     if family == "janus":
         vq = {
-            "num_embeddings": 11, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1, "embed_dim": 4,
-            "latent_channels": 8, "projection_dim": 48, "image_token_embed_dim": 48, "num_patches": 2,
+            "num_embeddings": 11, "base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1,
+            "embed_dim": 4, "latent_channels": 8, "projection_dim": 48, "image_token_embed_dim": 48, "num_patches": 2,
         }  # fmt: skip
         vision = TILES | {"image_size": 4, "projection_dim": 48, "num_image_tokens": 4, "mlp_ratio": 2.0}
         return {"text_config": TEXT | {"model_type": "llama"}, "vision_config": vision, "vq_config": vq}

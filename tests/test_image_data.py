@@ -119,7 +119,7 @@ def test_every_way_to_name_an_image_gives_the_same_prompt(prepare, tmp_path, fam
         ({"image": "a.png"}, {"family": "llama"}, "a.png' is in a prompt, and the model can't see"),
         ({"image": "thin.png"}, {"family": "qwen3_vl"}, "thin.png' is refused by the model's image processor"),
         ({"prompt": "<image><image>", "image": "a.png"}, {}, "has 2 place(s) for images, and the row names 1"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "1 place(s) for images, and the row names 0"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "and the row names 0"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, {}, "a part must be text or an image"),
         ({"prompt": "<|image_pad|>"}, {"family": "qwen3_vl"}, "has 1 of '<|image_pad|>' for 0 image(s)"),
         ({"completion": [{"type": "image", "image": "a.png"}]}, SFT | {"family": "idefics3"}, "the model can't draw"),

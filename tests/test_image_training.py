@@ -130,8 +130,9 @@ def test_sft_on_interleaved_traces_is_the_cross_entropy(configure, pictures, tmp
     first, second = (ImageBlock(torch.tensor([PLACEHOLDER] * 4 + [END]), pixel_codes(x["image"]), None) for x in (a, b))
     responses = [[[5, 6, START], first, [START], second, [7, 1]], [[8, 9, 1]], [[START], second, [1]]]
     config = configure(
-        "zero3", "drawer", loss={"sft/all/text": 1, "sft/all/image": 0.5}, data__train=write_jsonl(tmp_path / "d", rows),
-        rollout__prompts=3, rollout__guidance=2, trainer__microbatch_tokens=20, checkpoint__every=1, **DRAWING, **RAW_GRADIENT,
+        "zero3", "drawer", loss={"sft/all/text": 1, "sft/all/image": 0.5}, rollout__prompts=3,
+        data__train=write_jsonl(tmp_path / "d", rows), rollout__guidance=2, trainer__microbatch_tokens=20,
+        checkpoint__every=1, **DRAWING, **RAW_GRADIENT,
     )  # fmt: skip
     run_training(config, 2)
     student, packed, each = Stock(config.model.path, config, 1), prepare_job(config, DEVICE).train.packed, []
@@ -154,7 +155,8 @@ def test_parts_that_no_rank_used_do_not_move_and_go_on_later(configure, pictures
     config = configure(
         backend, "janus", loss={"sft/all/text": 1, "sft/all/image": 1}, run__updates=3, rollout__prompts=2,
         data__train=write_jsonl(tmp_path / "d", [drawn, plain, plain, plain]), trainer__microbatch_tokens=1,
-        trainer__weight_decay=0.1, checkpoint__every=1, checkpoint__keep=3, model__dtype="bfloat16", **DRAWING, **TRAINED,
+        trainer__weight_decay=0.1, checkpoint__every=1, checkpoint__keep=3, model__dtype="bfloat16",
+        **DRAWING, **TRAINED,
     )  # fmt: skip
     run_training(config, 2)
     for kind in ("master", "exp_avg", "exp_avg_sq"):

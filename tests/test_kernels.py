@@ -143,7 +143,9 @@ def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
     assert same_bytes(ops.rms_norm(x, shifted_scale, 1e-6), ops.rms_norm(x, scale, 1e-6))
 
 
-SHAPES = self_test.KernelShapes(frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 9, 3, 64, 1003, 1001, 5)
+SHAPES = self_test.KernelShapes(
+    frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 9, 3, 64, 1003, 1001, 5
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

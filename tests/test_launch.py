@@ -1,11 +1,13 @@
 """The commands that users type, under the real launchers."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 from helpers import (
@@ -21,6 +23,7 @@ from helpers import (
 )
 
 from mmcot_ds import load_rollouts, train
+from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
 from mmcot_ds.models import loading
 from mmcot_ds.trajectory import digest
@@ -102,6 +105,45 @@ def test_an_error_on_one_rank_ends_the_others_without_help_from_a_launcher(asset
     assert [rank.returncode for rank in ranks] == [1, 1]
     for output in outputs:
         assert "Rank 1 failed:\nTraceback" in output and 'raise KeyError("planted")' in output
+
+
+def wait_for_an_update(run, processes):
+    deadline = time.monotonic() + 150
+    while not RunDirectory(run).read_metrics():
+        assert time.monotonic() < deadline and all(process.poll() is None for process in processes)
+        time.sleep(0.2)
+
+
+def test_two_nodes_train_one_run_and_the_death_of_one_ends_the_other(assets, tmp_path):
+    arguments, port = as_arguments(small_settings(assets, tmp_path / "run", run__updates=100000)), str(free_port())
+    flags = ["--nnodes", "2", "--nproc-per-node", "1", "--master-addr", "127.0.0.1", "--master-port", port]
+    command = [sys.executable, "-m", "torch.distributed.run", *flags, "--node-rank"]
+    with (tmp_path / "log").open("w") as log:
+        nodes = [subprocess.Popen([*command, n, SCRIPT, *arguments], stdout=log, stderr=log) for n in "01"]
+    try:
+        wait_for_an_update(tmp_path / "run", nodes)
+        for process in [psutil.Process(nodes[1].pid), *psutil.Process(nodes[1].pid).children(recursive=True)]:
+            process.kill()
+        assert nodes[0].wait(30) != 0
+    finally:
+        for node in nodes:
+            node.terminate()
+            node.wait(60)
+    output, host = (tmp_path / "log").read_text(), socket.gethostname()
+    assert f"Ranks: 0 on {host} {DEVICE.type}" in output and f", 1 on {host} " in output
+    assert "Rank 0 lost contact with another rank" in output
+
+
+def test_our_launcher_passes_a_signal_on(assets, tmp_path):
+    arguments = as_arguments(small_settings(assets, tmp_path / "run", run__updates=100000, checkpoint__every=0))
+    process = subprocess.Popen([sys.executable, *map(str, launcher("own")), *arguments], stderr=subprocess.DEVNULL)
+    try:
+        wait_for_an_update(tmp_path / "run", [process])
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(30) == 0
+    finally:
+        process.kill()
+    assert list(RunDirectory(tmp_path / "run").checkpoints()) == [len(metrics_of(tmp_path / "run"))]
 
 
 def train_without_loading_weights(config):

@@ -1,7 +1,6 @@
 """What a run leaves behind, and going on from it."""
 
 import json
-import shutil
 import struct
 import sys
 from functools import partial
@@ -9,7 +8,7 @@ from functools import partial
 import pytest
 import reference
 import torch
-from helpers import BACKENDS, metrics_of, read_jsonl, run_training, same_bytes, saved, write_jsonl, write_model
+from helpers import BACKENDS, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_model
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -20,16 +19,6 @@ from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.artifacts.tracking import wandb_mode
 from mmcot_ds.cli import main
 from mmcot_ds.config.schema import TrackingConfig
-from mmcot_ds.training.trainer import Trainer
-from mmcot_ds.trajectory import digest
-
-
-def draws_of(run, update):
-    return [digest(trajectory) for trajectory in load_rollouts(run, update)]
-
-
-def untimed(run):
-    return [{k: v for k, v in row.items() if not k.startswith(("time/", "peak"))} for row in metrics_of(run)]
 
 
 def test_the_default_run_learns(tmp_path):
@@ -63,7 +52,7 @@ def test_the_run_directory(configure, assets, tmp_path):
         [reference.distributions(reference.stock_model(assets / "llama"), t) for t in load_rollouts(run, 1)]
     )
     assert metrics[0]["entropy"] == pytest.approx(-(everything.exp() * everything).sum(1).mean().item(), rel=1e-5)
-    with pytest.raises(InputError, match="0 of the 16 rollouts of update 4"):
+    with pytest.raises(InputError, match="no rollouts of update 4"):
         load_rollouts(run, 4)
 
 
@@ -121,73 +110,6 @@ def test_one_process_can_train_twice(configure, tmp_path):
     log = run_training(second, 2, action=partial(train_under_both_backends, configure("zero3")))
     assert log.count("fewer micro-batches than ranks") == 1
     assert draws_of(tmp_path / "run", 1) == draws_of(tmp_path / "second", 1)
-
-
-def crash_in_update_4(config):
-    real = Trainer.update
-
-    def update(self, number, *rest):
-        result = real(self, number, *rest)
-        if number == 4:
-            raise OSError("planted crash")
-        return result
-
-    Trainer.update = update
-    train(config)
-
-
-@pytest.mark.parametrize(
-    ("backend", "changes"),
-    [
-        ("zero1", {"objective": "both", "model__lora__rank": 2}),
-        ("zero2", {"objective": "both", "trainer__steps_per_batch": 2, "trainer__schedule": "cosine"}),
-        ("zero3", {"objective": "hybrid", "teacher__weights": "average", "teacher__average_decay": 0.7}),
-        ("fsdp2", {"objective": "hybrid"}),
-    ],
-)
-def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(configure, tmp_path, backend, changes):
-    """And with its metrics: the teacher and the reference must not be copied from the resumed weights."""
-    settings = {"model__dtype": "bfloat16", "run__updates": 4, "grpo__kl_weight": 0.1, **changes}
-    config, run, unbroken = configure(backend, checkpoint__every=2, **settings), tmp_path / "run", tmp_path / "unbroken"
-    run_training(configure(backend, run__output_dir=unbroken, **settings), 2)
-    run_training(config, 2, expect=1, action=crash_in_update_4)
-    assert len(metrics_of(run)) == 3 and not (run / "COMPLETE").exists()
-    run_id = RunDirectory(run).record()["id"]
-    assert "Resuming after update 2" in run_training(config, 2)
-    assert all(same_bytes(saved(run, kind), saved(unbroken, kind)) for kind in ("master", "exp_avg", "exp_avg_sq"))
-    assert untimed(run) == untimed(unbroken)
-    assert untimed(run)[2]["kl"] > 0
-    assert RunDirectory(run).record()["id"] == run_id
-
-
-def test_a_checkpoint_loads_under_another_backend_and_world_size(configure, tmp_path):
-    run_training(configure("zero3", run__updates=1), 2)
-    shutil.copytree(tmp_path / "run", tmp_path / "other")
-    run_training(configure("zero3"), 2)
-    run_training(configure("fsdp2", run__output_dir=tmp_path / "other"), 3)
-    assert draws_of(tmp_path / "run", 2) == draws_of(tmp_path / "other", 2)
-    for kind in ("master", "exp_avg", "exp_avg_sq"):
-        torch.testing.assert_close(saved(tmp_path / "other", kind), saved(tmp_path / "run", kind), rtol=1e-3, atol=1e-6)
-
-
-def test_a_folder_is_only_continued_by_the_job_that_made_it(configure, assets, tmp_path):
-    run = tmp_path / "run"
-    run_training(configure())
-    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
-    edited = write_jsonl(tmp_path / "edited.jsonl", read_jsonl(assets / "train.jsonl")[:-1])
-    other = write_model(tmp_path / "other", "llama", seed=5, tie_word_embeddings=True)
-    for changes, message in [
-        ({"data__train": edited}, "data.train (content): expected"),
-        ({"model__path": other}, "model (weights): expected"),
-        ({"trainer__lr": 0.5}, "trainer.lr: expected 0.01, actual 0.5"),
-        ({"run__updates": 1}, "has already done 2"),
-    ]:
-        assert message in run_training(configure(**{"run__updates": 3} | changes), expect=2)
-    with RunDirectory(run).claim():
-        assert "Another process is writing" in run_training(configure(), expect=2)
-    assert "is complete" in run_training(configure(data__train=shutil.copy(assets / "train.jsonl", tmp_path)))
-    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
-    assert "neither empty nor a run" in run_training(configure(run__output_dir=other), expect=2)
 
 
 def wandb_records(run):

@@ -22,8 +22,7 @@ def export(run_dir: Path, target: Path) -> int:
     source = open_model(config.model.path, "model.path", config.model)
     network, saver = trainable_network(source, config.model, config.run.seed)
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
-    if {n: list(p.shape) for n, p in trained.items()} != {n: p["shape"] for n, p in checkpoint.parameters.items()}:
-        raise InputError(f"'{config.model.path}' is no longer the model that '{run_dir}' trained.")
+    checkpoint.check_fits({name: list(parameter.shape) for name, parameter in trained.items()})
     for name, parameter in trained.items():
         parameter.data = checkpoint.master(name)
     target.mkdir(parents=True, exist_ok=True)

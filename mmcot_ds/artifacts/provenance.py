@@ -1,39 +1,66 @@
 """What identifies a run: the settings and inputs that change its result."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from mmcot_ds.config.loader import flatten
-from mmcot_ds.config.schema import Config
-from mmcot_ds.errors import InputError
+from mmcot_ds.config.schema import LOSS_COMPONENTS, Config
+from mmcot_ds.errors import InputError, suggest
 
 Identity = dict[str, Any]
 
-# How a run is executed or observed. Files count by their content, so their paths are here too.
+# How a run is executed or observed.
 _FREE = (
-    "run.updates", "run.output_dir", "model.path", "model.activation_checkpointing", "teacher.path", "data.train",
-    "data.eval", "rollout.scheduling", "rollout.cache_autocast", "rollout.slots", "rollout.cuda_graphs",
-    "rollout.release_memory", "teacher.shard", "trainer.microbatch_tokens", "eval.", "checkpoint.", "parallel.",
-    "tracking.", "data.cache_root", "data.max_image_pixels", "model.codec.",
+    "run.updates", "run.output_dir", "run.allow_changes", "model.activation_checkpointing", "teacher.shard",
+    "data.eval", "data.cache_root", "data.max_image_pixels", "rollout.scheduling", "rollout.cache_autocast",
+    "rollout.slots", "rollout.cuda_graphs", "rollout.release_memory", "trainer.microbatch_tokens",
+    "trainer.memory_profile", "eval.", "checkpoint.", "parallel.", "tracking.",
 )  # fmt: skip
+# These name files, which count by their content and may move.
+CONTENTS = ("model.path", "model.tokenizer", "model.codec", "teacher.path", "data.train", "reward.functions")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    identity: Identity  # a resume that differs in this is refused
+    environment: Identity  # and in this, warned of: it may change the last bits
+
+    def digest(self, *prefixes: str) -> str:
+        """Of the keys that begin so."""
+        chosen = {key: x for key, x in (self.identity | self.environment).items() if key.startswith(prefixes)}
+        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def settings(config: Config) -> Identity:
-    identity = {key: value for key, value in flatten(config).items() if not key.startswith(_FREE)}
-    return identity | {"reward.functions": [spec.rpartition(":")[2] for spec in config.reward.functions]}
+    weights = {f"loss.{name}": config.components.get(name, 0.0) for name in LOSS_COMPONENTS}
+    return {key: value for key, value in flatten(config).items() if not key.startswith(_FREE + CONTENTS)} | weights
 
 
-def differences(expected: Identity, actual: Identity) -> list[str]:
-    """A key on one side only is not yet known there, or is newer than the run. Loss components are the exception."""
-    keys = [key for key in expected | actual if (key in expected and key in actual) or key.startswith("loss.")]
+def check_allowed_names(config: Config) -> None:
+    known = [*settings(config), *CONTENTS]
+    for key in config.run.allow_changes:
+        if key not in known and not key.startswith(_FREE):
+            raise InputError(f"run.allow_changes: '{key}' is nothing that a resume checks. {suggest(key, known)}")
+
+
+def differences(expected: Identity, actual: Identity) -> dict[str, dict[str, Any]]:
+    """A key on one side only is not yet known there, or is newer than the run."""
+    keys = [key for key in expected if key in actual and expected[key] != actual[key]]
+    return {key: {"expected": expected[key], "actual": actual[key]} for key in keys}
+
+
+def describe(found: dict[str, dict[str, Any]], keys: Collection[str] | None = None) -> list[str]:
     return [
-        f"  {key}: expected {expected.get(key, 0)!r}, actual {actual.get(key, 0)!r}"
-        for key in keys
-        if expected.get(key, 0) != actual.get(key, 0)
+        f"  {key}{' (content)' * (key in CONTENTS)}: expected {both['expected']!r}, actual {both['actual']!r}"
+        for key, both in found.items()
+        if keys is None or key in keys
     ]
 
 
 def check_ranks_agree(identities: Sequence[Identity]) -> None:
     for rank, identity in enumerate(identities):
-        if lines := differences(identities[0], identity):
+        if lines := describe(differences(identities[0], identity)):
             raise InputError("\n".join([f"Rank {rank} was given another job than rank 0:", *lines]))

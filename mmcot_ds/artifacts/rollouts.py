@@ -1,22 +1,29 @@
 """Stored rollouts: exact tensors for programs, and beside them the text and rewards for people."""
 
+import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import fields
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from mmcot_ds.artifacts.files import json_line, write_atomically
+from safetensors import SafetensorError
+
+from mmcot_ds.artifacts.files import append_lines, json_line, read_lines, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.errors import InputError
 from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.trajectory import Groups, Trajectory, deserialize, serialize
 
 
-def store(part: Path, groups: Groups) -> None:
-    """`part` is this rank's file, without a suffix."""
+def store(part: Path, groups: Groups, source: Mapping[str, Any] | None = None) -> None:
+    """`part` is this rank's file, without a suffix. `source` says what the samples came from."""
     if groups:
         part.parent.mkdir(parents=True, exist_ok=True)
+        if source is not None:
+            write_atomically(part.with_suffix(".json"), json.dumps(source))
         write_atomically(part.with_suffix(".safetensors"), serialize([t for group in groups for t in group]))
 
 
@@ -41,17 +48,45 @@ def read_folder(folder: Path) -> list[Trajectory]:
     return sorted(found, key=lambda trajectory: trajectory.key)
 
 
+def append_verdicts(part: Path, group: list[Trajectory], verdicts: Sequence[Verdict]) -> None:
+    append_lines(part.with_suffix(".jsonl"), readable([group], [verdicts]))
+
+
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:
-    lines = [line for file in folder.glob("rank-*.jsonl") for line in file.read_text(encoding="utf-8").split("\n")]
-    return sorted(map(json.loads, filter(None, lines)), key=lambda row: (row["group"], row["sample"]))
+    rows = [row for file in folder.glob("rank-*.jsonl") for row in read_lines(file)]
+    return sorted(rows, key=lambda row: (row["group"], row["sample"]))
+
+
+def salvage(
+    folders: Iterable[Path], source: Mapping[str, Any], wanted: Container[int], samples: int
+) -> tuple[dict[int, list[Trajectory]], dict[int, list[Verdict]]]:
+    """The wanted groups, and their verdicts, that earlier attempts stored whole from the same source."""
+    groups, verdicts = {}, {}
+    for record in (file for folder in folders for file in folder.glob("rank-*.json")):
+        with contextlib.suppress(OSError, ValueError, SafetensorError):  # what can't be read is made again
+            found = json.loads(record.read_text())
+            if found["draws"] != source["draws"]:
+                continue
+            for group, members in groupby(
+                deserialize(record.with_suffix(".safetensors").read_bytes()), lambda t: t.group
+            ):
+                if group in wanted:
+                    groups[group] = list(members)
+            rows = read_lines(record.with_suffix(".jsonl")) if found["verdicts"] == source["verdicts"] else []
+            for group, lines in groupby(rows, lambda row: row["group"]):
+                judged = [Verdict(**{field.name: row[field.name] for field in fields(Verdict)}) for row in lines]
+                if group in wanted and len(judged) == samples:
+                    verdicts[group] = judged
+    return groups, verdicts
 
 
 def load_rollouts(run_dir: str | os.PathLike[str], update: int) -> list[Trajectory]:
     """An update's trajectories in logical order: by the prompt's place in the batch, then by sample."""
     run = RunDirectory(Path(run_dir).expanduser())
-    identity = run.record()["identity"]
-    expected = identity["rollout.prompts"] * identity["rollout.samples"]
+    run.record()
     found = read_folder(run.rollouts(update))
-    if len(found) != expected:
+    if not found:
+        raise InputError(f"'{run.path}' holds no rollouts of update {update}.")
+    if len(found) != (expected := json.loads(next(run.rollouts(update).glob("rank-*.json")).read_text())["samples"]):
         raise InputError(f"'{run.path}' holds {len(found)} of the {expected} rollouts of update {update}.")
     return found

@@ -5,18 +5,30 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from mmcot_ds.artifacts.files import FORMAT, check_format, write_atomically
-from mmcot_ds.artifacts.provenance import Identity, differences
+from mmcot_ds.artifacts.files import FORMAT, check_format, json_line, read_lines, write_atomically
+from mmcot_ds.artifacts.provenance import Provenance, differences
 from mmcot_ds.config.loader import load_config, override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.errors import InputError
+
+# What may be in a folder before it is a run: the lock, drafts, and what the audit and the smoke test write.
+_BEFORE_A_RUN = (
+    ".lock",
+    ".*.json.*.tmp",
+    "provenance-rank-*.json",
+    "startup-passed-rank-*.json",
+    "smoke_report.json",
+    "memory-profile",
+)
+_RESULTS = ("rollouts", "eval", "superseded", "checkpoints", "memory-profile", "wandb")
 
 
 def _by_update(folder: Path) -> dict[int, Path]:
@@ -34,6 +46,18 @@ class RunDirectory:
     @property
     def evaluations(self) -> Path:
         return self.path / "eval.jsonl"
+
+    @property
+    def memory(self) -> Path:
+        return self.path / "memory-profile"
+
+    @property
+    def smoke_report(self) -> Path:
+        return self.path / "smoke_report.json"
+
+    def superseded(self, update: int) -> list[Path]:
+        """What attempts that got past the checkpoint stored for this update."""
+        return sorted((self.path / "superseded").glob(f"update-{update:06d}.*"))
 
     def rollouts(self, update: int) -> Path:
         return self.path / "rollouts" / f"update-{update:06d}"
@@ -53,8 +77,11 @@ class RunDirectory:
         path = self.path / "run.json"
         if not path.is_file():
             raise InputError(f"'{self.path}' is not a run: it has no run.json.")
-        record = json.loads(path.read_text())
-        check_format(record["format"], path)
+        try:
+            record = json.loads(path.read_text())
+            check_format(record["format"], path)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise InputError(f"'{self.path}' is not a run, or is damaged: its run.json is not ours.") from None
         return record
 
     def config(self) -> Config:
@@ -66,8 +93,10 @@ class RunDirectory:
         """Makes this process the only writer. The lock ends with the process."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            names = {path.name for path in self.path.iterdir()} - {".lock", ".run.json.tmp"}
-            if names and "run.json" not in names:
+            names = {path.name for path in self.path.iterdir()}
+            if "run.json" in names:
+                self.record()
+            elif any(not any(fnmatch(name, pattern) for pattern in _BEFORE_A_RUN) for name in names):
                 raise InputError(f"'{self.path}' is neither empty nor a run. Choose another --output-dir.")
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
@@ -77,43 +106,57 @@ class RunDirectory:
         with lock:
             yield
 
-    def check_resumable(self, identity: Identity, updates: int) -> None:
-        """A folder that holds results may only go on with the job that made them."""
-        if not self._has_results():
-            return
-        if lines := differences(self.record()["identity"], identity):
-            heading = f"'{self.path}' holds a different run. Choose another --output-dir, or restore these to resume:"
-            raise InputError("\n".join([heading, *lines]))
-        if (done := max(self.checkpoints(), default=0)) > updates:
-            raise InputError(f"run.updates is {updates}, but '{self.path}' has already done {done}.")
+    def provenance(self) -> Provenance | None:
+        """Of the job that made the folder's results, if it has any."""
+        return Provenance(self.record()["identity"], self.record()["environment"]) if self._has_results() else None
 
-    def begin(self, config: Config, identity: Identity, done: int, ds_config: dict[str, Any] | None) -> None:
-        """Records the job, and drops whatever an earlier attempt wrote after update `done`."""
-        if done == config.run.updates:
-            return
-        run_id = self.record()["id"] if self._has_results() else uuid.uuid4().hex[:12]
-        record = {"format": FORMAT, "id": run_id, "identity": identity}
-        write_atomically(self.path / "run.json", json.dumps(record, indent=2))
-        write_atomically(
-            self.path / "config.yaml", yaml.safe_dump(_anchored(config).model_dump(mode="json"), sort_keys=False)
-        )
-        for name in ("COMPLETE", "ds_config.json"):
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.metrics)
+
+    def begin(
+        self, config: Config, provenance: Provenance, done: int, damaged: list[Path], ds_config: dict[str, Any] | None
+    ) -> None:
+        """Records the job, and clears away whatever an earlier attempt wrote after update `done`."""
+        record = self.record() if self._has_results() else {"id": uuid.uuid4().hex[:12], "changes": []}
+        if changed := differences(record.get("identity", {}), provenance.identity):
+            record["changes"].append({"after_update": done, "keys": changed})
+        write_atomically(self.path / "run.json", json.dumps({"format": FORMAT} | record | asdict(provenance), indent=2))
+        # A permission is for one resume, and must not stay in a file that may be given back as --config.
+        settings = override(_anchored(config), {"run.allow_changes": []}).model_dump(mode="json")
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+        for name in ("COMPLETE", "ds_config.json", self.smoke_report.name):
             (self.path / name).unlink(missing_ok=True)
         if ds_config is not None:
             write_atomically(self.path / "ds_config.json", json.dumps(ds_config, indent=2))
-        for samples in ("rollouts", "eval"):
-            for update, folder in _by_update(self.path / samples).items():
-                if update > done or not done:
-                    shutil.rmtree(folder)
+        for folder in damaged:
+            folder.rename(folder.with_name(f"damaged-{folder.name}.{uuid.uuid4().hex[:8]}"))
+        shutil.rmtree(self.path / "checkpoints" / "incomplete", ignore_errors=True)
+        for update, folder in _by_update(self.path / "rollouts").items():
+            if update > done:
+                (self.path / "superseded").mkdir(exist_ok=True)
+                folder.rename(self.path / "superseded" / f"{folder.name}.{uuid.uuid4().hex[:8]}")
+        for update, folder in _by_update(self.path / "eval").items():
+            if update > done or not done:
+                shutil.rmtree(folder)
         for log in (self.metrics, self.evaluations):
             if log.exists():
-                *lines, _ = log.read_text(encoding="utf-8").split("\n")  # a line without an end was cut by a crash
-                write_atomically(
-                    log, "".join(f"{line}\n" for line in lines if done and json.loads(line)["update"] <= done)
-                )
+                write_atomically(log, "".join(json_line(row) for row in read_lines(log) if 0 < done >= row["update"]))
+
+    def drop_superseded(self, checkpointed: int) -> None:
+        for folder in (self.path / "superseded").glob("update-*"):
+            if int(folder.stem.removeprefix("update-")) <= checkpointed:
+                shutil.rmtree(folder)
 
     def finish(self) -> None:
+        shutil.rmtree(self.path / "superseded", ignore_errors=True)
         (self.path / "COMPLETE").touch()
+
+    def clear(self) -> None:
+        """Removes the results, so that any job may start here."""
+        for name in _RESULTS:
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        for file in (self.metrics, self.evaluations, self.path / "COMPLETE"):
+            file.unlink(missing_ok=True)
 
     def _has_results(self) -> bool:
         return bool(self.checkpoints()) or (self.metrics.exists() and self.metrics.stat().st_size > 0)

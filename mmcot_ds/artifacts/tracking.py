@@ -6,7 +6,6 @@ import netrc
 import os
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 from urllib.parse import urlparse
@@ -14,7 +13,7 @@ from urllib.parse import urlparse
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from mmcot_ds.artifacts.files import json_line
+from mmcot_ds.artifacts.files import append_lines
 from mmcot_ds.artifacts.rollouts import readable
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config, TrackingConfig
@@ -72,14 +71,14 @@ class Tracker:
             self._wandb.finish(exit_code=int(error is not None))
 
     def log_update(self, update: int, metrics: Mapping[str, Any]) -> None:
-        _append(self._run.metrics, metrics)
+        append_lines(self._run.metrics, [metrics])
         self._print(f"update {update}/{self._updates}", metrics, _HEADLINE)
         self._progress.update(self._task, completed=update)
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=update, commit=True)
 
     def log_evaluation(self, update: int, metrics: Mapping[str, Any]) -> None:
-        _append(self._run.evaluations, {"update": update, **metrics})
+        append_lines(self._run.evaluations, [{"update": update, **metrics}])
         self._print(f"after {update} updates", metrics, _EVAL_HEADLINE)
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=update, commit=update == 0)
@@ -101,13 +100,6 @@ class Tracker:
     def _print(self, heading: str, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
         figures = [f"{name} {metrics[name]:.4g}" for name in names if metrics.get(name) is not None]
         self._progress.console.print("  ".join([heading, *figures]))
-
-
-def _append(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json_line(record))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _start_wandb(run: RunDirectory, config: Config, mode: Any) -> Any:

@@ -40,6 +40,7 @@ class RunConfig(Section):
     seed: Annotated[Count, Field(lt=2**63)] = 0
     updates: Size = 100
     output_dir: Text = "runs/default"
+    allow_changes: Names = ()
 
 
 class LoraConfig(Section):
@@ -152,6 +153,7 @@ class RolloutConfig(Section):
     slots: Size = 64
     cuda_graphs: bool = True
     release_memory: bool = False
+    force_caps: bool = False
 
     @model_validator(mode="after")
     def _images_are_allowed(self) -> Self:
@@ -222,6 +224,7 @@ class TrainerConfig(Section):
     steps_per_batch: Size = 1
     passes: Size = 1
     microbatch_tokens: Count = 0
+    memory_profile: bool = False
 
 
 class EvalConfig(Section):

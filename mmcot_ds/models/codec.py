@@ -1,7 +1,5 @@
 """Codecs turn an image into discrete codes and back. They never train."""
 
-import hashlib
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +10,7 @@ from torch import Tensor
 from mmcot_ds.config.schema import CodecConfig
 from mmcot_ds.errors import InputError
 from mmcot_ds.kernels.foreign import repeatable
-from mmcot_ds.user_code import UserCode
+from mmcot_ds.user_code import UserCode, file_hash
 
 
 class Codec(Protocol):
@@ -59,8 +57,7 @@ class _UserCodec:
                 "integers as positions, factors and size."
             )
         self.positions, self.factors, self.size = sizes
-        source = hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()
-        self.identity = f"{name} {source} {getattr(self._codec, 'identity', '')}"
+        self.identity = f"{name} {file_hash(file)} {getattr(self._codec, 'identity', '')}"
 
     @torch.no_grad()
     def encode(self, image: Image.Image) -> Tensor:

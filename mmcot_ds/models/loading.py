@@ -21,7 +21,7 @@ from mmcot_ds.randomness import generator_for
 @dataclass(frozen=True)
 class LoadedModel:
     policy: Policy  # its parameters are on the CPU, as they were stored; its buffers are on the device
-    fingerprint: str  # of the names, shapes and bytes of all weights
+    fingerprint: str
 
 
 def load_student(source: ModelSource, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
@@ -110,7 +110,7 @@ def _attach_lora(network: Any, source: ModelSource, config: LoraConfig, seed: in
 def _as_policy(
     network: Any, source: ModelSource, vocabulary: int, config: ModelConfig, device: torch.device
 ) -> LoadedModel:
-    fingerprint = _fingerprint(network)
+    fingerprint = _fingerprint(network, source.config.get_text_config())
     for path in source.family.detached:
         parent, _, name = path.rpartition(".")
         delattr(network.get_submodule(parent), name)
@@ -119,8 +119,10 @@ def _as_policy(
     return LoadedModel(policy, fingerprint)
 
 
-def _fingerprint(network: nn.Module) -> str:
-    checksum = 0
+def _fingerprint(network: nn.Module, config: Any) -> str:
+    """Of the weights, and of the settings that our layer reads and no shape reveals."""
+    rotary = {key: value for key, value in sorted(config.rope_parameters.items()) if value is not None}
+    checksum = zlib.crc32(f"{rotary}{config.rms_norm_eps}{config.num_attention_heads}".encode())
     for name, parameter in network.named_parameters():
         checksum = zlib.crc32(f"{name}{list(parameter.shape)}".encode(), checksum)
         checksum = zlib.crc32(parameter.detach().contiguous().view(torch.uint8).numpy().data, checksum)

@@ -24,6 +24,7 @@ class ProcessContext:
     rank: int
     world_size: int
     device: torch.device
+    places: tuple[str, ...]  # each rank's host and device
     shares_gpu: bool  # whether any ranks do
     store: dist.Store
     messages: Any  # a gloo group, so that messages never wait for a GPU
@@ -113,8 +114,8 @@ def _join(config: ParallelConfig) -> ProcessContext:
     # torchrun keeps its store when it restarts the workers, and the old attempt's keys with it.
     store = dist.PrefixStore(f"mmcot_ds/attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    store.set(f"place/{rank}", json.dumps([socket.gethostname(), gpu]))
-    hosts, gpus = zip(*(json.loads(store.get(f"place/{r}")) for r in range(world_size)), strict=True)
+    store.set(f"place/{rank}", json.dumps([socket.gethostname(), gpu, str(device)]))
+    hosts, gpus, devices = zip(*(json.loads(store.get(f"place/{r}")) for r in range(world_size)), strict=True)
     shares_gpu = device.type == "cuda" and check_sharing(gpus, config.allow_shared_gpu)
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // hosts.count(hosts[rank])))
@@ -123,7 +124,8 @@ def _join(config: ParallelConfig) -> ProcessContext:
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     messages = dist.new_group(backend="gloo", timeout=timeout)
-    return ProcessContext(rank, world_size, device, shares_gpu, store, messages, itertools.count())
+    places = tuple(f"{host} {name}" for host, name in zip(hosts, devices, strict=True))
+    return ProcessContext(rank, world_size, device, places, shares_gpu, store, messages, itertools.count())
 
 
 def stay_on_loopback() -> None:

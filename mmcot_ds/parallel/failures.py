@@ -1,6 +1,8 @@
 """Ends every rank when one fails, and sees that the cause is what gets printed."""
 
 import os
+import re
+import signal
 import sys
 import threading
 import time
@@ -14,12 +16,23 @@ from mmcot_ds.errors import InputError
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _KEY = "failure"
+_SILENCE = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Connection was likely closed|Timed out waiting|wait timeout|"
+    r"remote process exited"
+)
+_LOST = (
+    "Rank {} lost contact with another rank. That one was killed, as by pre-emption or for lack of host memory, or it "
+    "took longer than parallel.timeout_seconds. The same command again resumes the run."
+)
 
 
 def describe(error: BaseException) -> str:
     if isinstance(error, InputError):
         return f"error: {error}"
+    if isinstance(error, RuntimeError) and _SILENCE.search(str(error)) and "WORLD_SIZE" in os.environ:
+        return f"{_LOST.format(os.environ.get('RANK', 0))}\n{str(error).splitlines()[0]}"
     trace = "".join(traceback.format_exception(error)).rstrip()
     return f"Rank {os.environ.get('RANK', 0)} failed:\n{trace}"
 
@@ -81,7 +94,7 @@ class FailureWatch:
             try:
                 cause = self._store.get(_KEY).decode() if self._store.check([_KEY]) else None
             except RuntimeError:
-                cause = f"Rank {self._rank} lost contact with the first host, whose log has the cause."
+                cause = f"{_LOST.format(self._rank)} The first host's log may have the cause."
             if cause and not self._done.wait(2):
                 self._follow(cause)
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import threading
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from mmcot_ds.parallel.context import stay_on_loopback
-from mmcot_ds.parallel.failures import run_or_exit
+from mmcot_ds.parallel.failures import STOP_SIGNALS, run_or_exit
 
 
 def launch(
@@ -22,6 +23,7 @@ def launch(
     environment: Mapping[str, str] | None = None,
     log: Path | None = None,
     timeout: float | None = None,
+    forward_signals: bool = False,
 ) -> int:
     """Runs `action` on each rank. Returns 0, or the status of the first to fail once the others are ended."""
     # Ranks are forked from a server that has done the slow imports, so later launches start in a fraction of a second.
@@ -44,9 +46,17 @@ def launch(
         for r in range(world_size)
     ]
     deadline = None if timeout is None else time.monotonic() + timeout
+
+    def forward(number: int, _: object) -> None:
+        for process in ranks:
+            if process.pid is not None and process.is_alive():
+                os.kill(process.pid, number)
+
+    handlers = {}
     try:
         for process in ranks:
             process.start()
+        handlers = {number: signal.signal(number, forward) for number in STOP_SIGNALS if forward_signals}
         while not any(statuses := [process.exitcode for process in ranks]):
             waiting = [process.sentinel for process, status in zip(ranks, statuses, strict=True) if status is None]
             if not waiting:
@@ -56,6 +66,8 @@ def launch(
         status = next(status for status in statuses if status)
         return status if status > 0 else 128 - status
     finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         for process in ranks:
             if process.is_alive():
                 process.kill()
@@ -76,9 +88,11 @@ def _rank(action: Callable[[], object], environment: dict[str, str], log: Path |
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    run_or_exit(action)
-    if dist.is_initialized():  # multiprocessing skips atexit handlers
-        dist.destroy_process_group()
+    try:
+        run_or_exit(action)
+    finally:
+        if dist.is_initialized():  # multiprocessing skips atexit handlers
+            dist.destroy_process_group()
 
 
 def _end_with_parent() -> None:

@@ -10,7 +10,7 @@ from mmcot_ds.config.schema import RewardConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError, suggest
 from mmcot_ds.rewards import builtin
-from mmcot_ds.user_code import UserCode
+from mmcot_ds.user_code import UserCode, file_hash
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
 
@@ -20,6 +20,7 @@ class RewardFunction:
     name: str
     weight: float
     function: Callable[..., Any]
+    fingerprint: str  # its name and, for the user's own, a hash of its file
 
     @property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -71,13 +72,13 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
     for spec, weight in zip(config.functions, config.weights or [1.0] * len(config.functions), strict=True):
         file, _, name = spec.rpartition(":")
         if file:
-            function = users.function(file, name)
+            function, fingerprint = users.function(file, name), f"{name} {file_hash(file)}"
         elif name in builtins:
-            function = builtins[name]
+            function, fingerprint = builtins[name], name
         else:
             hint = f"{suggest(spec, builtins)} Name your own as file.py:function."
             raise InputError(f"reward.functions: unknown reward '{spec}'. {hint}")
         if any(reward.name == name for reward in rewards):
             raise InputError(f"reward.functions: two rewards are called '{name}', so their metrics would mix.")
-        rewards.append(RewardFunction(name, weight, function))
+        rewards.append(RewardFunction(name, weight, function, fingerprint))
     return rewards

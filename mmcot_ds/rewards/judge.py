@@ -4,9 +4,10 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from mmcot_ds.data.images import decode
@@ -16,7 +17,7 @@ from mmcot_ds.errors import InputError
 from mmcot_ds.models.codec import Codec
 from mmcot_ds.objectives.routing import Route, is_correct, route_of
 from mmcot_ds.rewards.functions import RewardFunction
-from mmcot_ds.trajectory import TextBlock, Trajectory
+from mmcot_ds.trajectory import Groups, TextBlock, Trajectory
 
 
 @dataclass(frozen=True)
@@ -49,19 +50,34 @@ class Judge:
         self._sees = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
         self._columns = sorted({name for row in rows for name in row.columns})
 
-    def judge(self, groups: Sequence[Sequence[Trajectory]]) -> list[list[Verdict]]:
-        texts = [[self._text(trajectory) for trajectory in group] for group in groups]
-        calls = []
-        for group, completions in zip(groups, texts, strict=True):
-            images = self._images(group)
+    @property
+    def fingerprints(self) -> list[str]:
+        return [function.fingerprint for function in self._functions]
+
+    def judge(
+        self, groups: Groups, on_judged: Callable[[list[Trajectory], list[Verdict]], None] = lambda *_: None
+    ) -> list[list[Verdict]]:
+        """`on_judged` gets each group as soon as all of its rewards are in."""
+        verdicts: list[list[Verdict]] = [[] for _ in groups]
+
+        def finish(number: int, texts: list[str], results: list[Any]) -> None:
+            group = groups[number]
+            scores = [_scores(f.name, result, len(group)) for f, result in zip(self._functions, results, strict=True)]
+            verdicts[number] = [self._verdict(t, texts[i], [s[i] for s in scores]) for i, t in enumerate(group)]
+            on_judged(group, verdicts[number])
+
+        waiting = []
+        for number, group in enumerate(groups):
+            texts, images, results = [self._text(t) for t in group], self._images(group), []
             for function in self._functions:
                 copies = {name: [[image.copy() for image in each] for each in lists] for name, lists in images.items()}
-                calls.append(function(self._arguments(group, completions) | copies))
-        results = _resolve(calls)
-        verdicts = []
-        for group, completions in zip(groups, texts, strict=True):
-            scores = [_scores(f.name, results.pop(0), len(group)) for f in self._functions]
-            verdicts.append([self._verdict(t, completions[i], [s[i] for s in scores]) for i, t in enumerate(group)])
+                results.append(function(self._arguments(group, texts) | copies))
+            if any(map(inspect.isawaitable, results)):
+                waiting.append((results, partial(finish, number, texts)))
+            else:
+                finish(number, texts, results)
+        if waiting:
+            _await_all(waiting)
         return verdicts
 
     def _text(self, trajectory: Trajectory) -> str:
@@ -102,19 +118,20 @@ class Judge:
 _runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
 
-def _resolve(results: list[Any]) -> list[Any]:
-    """Awaits the results of async rewards, all at once."""
-    if not any(inspect.isawaitable(result) for result in results):
-        return results
+def _await_all(waiting: Sequence[tuple[list[Any], Callable[[list[Any]], None]]]) -> None:
+    """Awaits the results of async rewards, all at once, and hands each list to its function when it is complete."""
 
     async def settle(result: Any | Awaitable[Any]) -> Any:
         return await result if inspect.isawaitable(result) else result
 
-    async def settle_all() -> list[Any]:
-        return await asyncio.gather(*map(settle, results))
+    async def settle_group(results: list[Any], finish: Callable[[list[Any]], None]) -> None:
+        finish(await asyncio.gather(*map(settle, results)))
+
+    async def settle_all() -> None:
+        await asyncio.gather(*(settle_group(*entry) for entry in waiting))
 
     with ThreadPoolExecutor(1) as thread:  # the calling thread may have a running loop, as in a notebook
-        return thread.submit(_runner.run, settle_all()).result()
+        thread.submit(_runner.run, settle_all()).result()
 
 
 def _scores(name: str, result: Any, count: int) -> list[_Score]:

@@ -78,12 +78,12 @@ class Decoder:
         ]
 
     def _matrix(self, samples: Sequence[Sequence[DecodeInput]], size: int) -> Tensor:
-        """A row for each lane: its noise, slot, entry and `may_draw`, and then the protocol's columns."""
+        """A row for each lane: its noise, slot, entry, `may_draw` and `due`, and then the protocol's columns."""
         idle = [DecodeInput(self.cache.idle_slot, 0, 0, Feed(0))] * (self._lanes * (size - len(samples)))
         rows = []
         for slot, entry, position, feed in [*(lane for lanes in samples for lane in lanes), *idle]:
             noise, codes = [*feed.noise, *[0] * (self._noises - len(feed.noise))], feed.codes or self._no_codes
-            rows.append([*noise, slot, entry, feed.may_draw, feed.token, *[position] * 3, feed.place, *codes])
+            rows.append([*noise, slot, entry, feed.may_draw, feed.due, feed.token, *[position] * 3, feed.place, *codes])
         return torch.tensor(rows, dtype=torch.float64)
 
     def _capture(self, size: int) -> _Graph:
@@ -98,7 +98,7 @@ class Decoder:
     def _step(self, inputs: Tensor) -> Tensor:
         tables, config, protocol = self.cache.tables, self._config, self._protocol
         noise, numbers = inputs[:: self._lanes, : self._noises], inputs[:, self._noises :].long()
-        slots, indices, may_draw = numbers[:, :3].T.contiguous()
+        slots, indices, may_draw, due = numbers[:, :4].T.contiguous()
         layout = AttentionLayout(
             query_starts=torch.arange(len(inputs) + 1, dtype=torch.int32, device=self._device),
             table_starts=(slots * tables.shape[1]).int(),
@@ -108,20 +108,22 @@ class Decoder:
             max_keys=tables.shape[1],
             derived={},
         )
-        batch = TokenBatch(numbers[:, 3:], layout, cache=self.cache, cache_rows=tables[slots, indices].long())
+        batch = TokenBatch(numbers[:, 4:], layout, cache=self.cache, cache_rows=tables[slots, indices].long())
         first = torch.arange(0, len(inputs), self._lanes, device=self._device)
         queries = Queries(first, first, first + 1 if self._lanes == 2 else None, config.guidance)
         features, heads = self._policy.features(batch, queries), self._policy.heads()
         logits = protocol.mask(heads["text"](features["text"]), may_draw[:: self._lanes] > 0)
         log_probs = ops.log_softmax(logits, protocol.vocabulary, config.temperature)
-        columns = _drawn(log_probs, noise[:, :1], config.top_k, config.top_p)
+        tokens = sample(log_probs, noise[:, 0], config.top_k, config.top_p)
+        if config.force_caps:
+            tokens = tokens.where(due[:: self._lanes] < 0, due[:: self._lanes])
+        columns = _with_log_probs(tokens, log_probs, len(noise))
         if config.max_images:
             logits = heads["image"](features["image"]).view(noise.numel(), -1)
-            columns += _drawn(ops.log_softmax(logits, logits.shape[1], config.image_temperature), noise)
+            log_probs = ops.log_softmax(logits, logits.shape[1], config.image_temperature)
+            columns += _with_log_probs(sample(log_probs, noise.flatten()), log_probs, len(noise))
         return torch.cat(columns, dim=1)
 
 
-def _drawn(log_probs: Tensor, noise: Tensor, top_k: int = 0, top_p: float = 1.0) -> list[Tensor]:
-    """The choices and their log-probs, both in the shape of the noise."""
-    choices = sample(log_probs, noise.flatten(), top_k, top_p)[:, None]
-    return [values.double().view(noise.shape) for values in (choices, log_probs.gather(1, choices))]
+def _with_log_probs(choices: Tensor, log_probs: Tensor, samples: int) -> list[Tensor]:
+    return [values.double().view(samples, -1) for values in (choices, log_probs.gather(1, choices[:, None]))]

@@ -21,6 +21,7 @@ class Feed(NamedTuple):
     may_draw: bool = False
     place: int = -1  # within an image, where the token carries codes
     codes: Sequence[int] = ()
+    due: int = -1  # under `rollout.force_caps`, the token to take in place of a drawn one
 
 
 class Draw(NamedTuple):
@@ -51,12 +52,17 @@ def respond(
         if forced := config.image_first and not images:
             yield Feed(token)
         else:
-            tokens, log_probs = [], []
+            tokens: list[int] = []
+            log_probs: list[float] = []
             for uniform in noise[images * limit : (images + 1) * limit]:
-                token, log_prob, *_ = yield Feed(token, [uniform], may_draw=images < config.max_images)
+                may_draw, due = images < config.max_images, -1
+                if config.force_caps and len(tokens) == limit - 1:
+                    due = drawing.begin if drawing and may_draw else min(protocol.stop_tokens, default=-1)
+                token, log_prob, *_ = yield Feed(token, [uniform], may_draw, due=due)
                 tokens.append(token)
                 log_probs.append(_finite(log_prob))
-                if token in protocol.stop_tokens or (drawing is not None and token == drawing.begin):
+                ends = token in protocol.stop_tokens or (drawing is not None and token == drawing.begin)
+                if ends and not config.force_caps:
                     break
             blocks.append(TextBlock(torch.tensor(tokens), torch.tensor(log_probs, dtype=torch.float32)))
             if drawing is None or token != drawing.begin:

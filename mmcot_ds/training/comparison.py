@@ -43,7 +43,7 @@ def compare(config: Config, run: RunDirectory | None, output: Path | None) -> No
     with join_ranks(config.parallel) as context:
         job = prepare_evaluation(config, context.device)
         assert job.eval is not None
-        held_out, checkpoint = job.eval, None if run is None else checkpoints.require_latest(run)
+        held_out, checkpoint = job.eval, None if run is None else checkpoints.require_latest(run, context)
         models = load_models(job, context.device, with_teacher=True)
         if run is not None:
             _check_run(run, config, models)
@@ -80,7 +80,7 @@ def compare(config: Config, run: RunDirectory | None, output: Path | None) -> No
 
 def _check_run(run: RunDirectory, config: Config, models: Models) -> None:
     identity = run.record()["identity"]
-    if identity["model (weights)"] != models.fingerprints["model"]:
+    if identity["model.path"] != models.fingerprints["model.path"]:
         raise InputError(f"'{run.path}' was trained from other weights than model.path and model.lora give.")
     if config.teacher.weights == "average" != identity["teacher.weights"]:
         raise InputError(f"teacher.weights is average, but '{run.path}' has no moving average.")

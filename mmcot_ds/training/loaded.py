@@ -15,7 +15,7 @@ class Models:
     student: Policy
     teacher: Policy | None  # frozen: another model, or the initial weights. None if it follows the student.
     reference: Policy | None  # the initial weights, where GRPO has a KL to them
-    fingerprints: dict[str, str]
+    fingerprints: dict[str, str | None]  # by the key that names each model
 
 
 def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> Models:
@@ -23,7 +23,7 @@ def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> M
     config, vocabulary = job.config, job.protocol.vocabulary
     student = load_student(job.student, config.model, config.run.seed, device)
     check_invariance(student.policy.shapes, student.policy.dtype, device)
-    fingerprints = {"model": student.fingerprint}
+    fingerprints: dict[str, str | None] = {"model.path": student.fingerprint, "teacher.path": None}
     teaches = (with_teacher or config.uses("opd")) and job.teacher is None and config.teacher.weights == "initial"
     anchors = config.uses("grpo") and config.grpo.kl_weight > 0
     initial = None
@@ -34,5 +34,5 @@ def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> M
     teacher = initial if teaches else None
     if job.teacher is not None:
         other = load_teacher(job.teacher, vocabulary, config.model, config.run.seed, device)
-        teacher, fingerprints["teacher"] = other.policy, other.fingerprint
+        teacher, fingerprints["teacher.path"] = other.policy, other.fingerprint
     return Models(student.policy, teacher, initial if anchors else None, fingerprints)

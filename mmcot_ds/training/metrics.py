@@ -1,15 +1,9 @@
-"""Measurements of an update: its samples, its time and its memory. Names are TRL's where TRL has one."""
+"""Figures about an update's samples. Names are TRL's where TRL has one."""
 
-import resource
 import statistics
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import get_args
-
-import torch
 
 from mmcot_ds.config.schema import Config
 from mmcot_ds.objectives.routing import Outcome, Route
@@ -47,24 +41,3 @@ def sample_metrics(outcomes: Sequence[Outcome], config: Config) -> Metrics:
         **{f"rewards/{name}/mean": _mean(o.rewards[name] for o in outcomes) for name in outcomes[0].rewards},
         **metrics,
     }
-
-
-class Stopwatch:
-    def __init__(self, device: torch.device) -> None:
-        self.times: dict[str, float] = {}
-        self._device = device
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        self.times[f"time/{phase}"] = self.times.get(f"time/{phase}", 0.0) + time.perf_counter() - start
-
-
-def peak_memory_gib(device: torch.device) -> float:
-    """Since the process began: allocated on a GPU, resident on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

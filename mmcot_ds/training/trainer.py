@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,8 +18,10 @@ from mmcot_ds.training import teachers
 from mmcot_ds.training.exchange import deliver, restore_order, share_outcomes
 from mmcot_ds.training.job import Job
 from mmcot_ds.training.judging import route
+from mmcot_ds.training.ledger import Ledger
 from mmcot_ds.training.loaded import Models
-from mmcot_ds.training.metrics import Metrics, Stopwatch, sample_metrics
+from mmcot_ds.training.metrics import Metrics, sample_metrics
+from mmcot_ds.training.phases import Phases
 from mmcot_ds.training.plan import StepPlan, plan_steps
 from mmcot_ds.training.sampler import Sampler
 from mmcot_ds.training.schedule import learning_rate
@@ -42,14 +43,25 @@ class UpdateResult:
 def training_batch(job: Job, update: int) -> RolloutBatch:
     config, packed = job.config, job.train.packed
     rows = choose_rows(len(packed), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
+    if config.rollout.force_caps:  # the longest prompts too
+        longest = sorted(range(len(packed)), key=packed.lengths("prompts").__getitem__, reverse=True)
+        rows = [longest[place % len(longest)] for place in range(len(rows))]
     address = ("train", config.run.seed, update)
     return RolloutBatch(rows, [packed.prompt(row) for row in rows], config.rollout.samples, address)
 
 
 class Trainer:
-    def __init__(self, job: Job, models: Models, context: ProcessContext, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        models: Models,
+        context: ProcessContext,
+        checkpoint: Checkpoint | None = None,
+        phases: Phases | None = None,
+    ) -> None:
         """Shards the student, starting from `checkpoint` if given, and otherwise from the weights as loaded."""
         self.job, self.context, config = job, context, job.config
+        self.phases = phases or Phases(context)
         loaded: dict[str, Tensor] = {name: parameter.data for name, parameter in models.student.named_parameters()}
         replica = models.student.replica()
         self.backend = _shard(models.student, checkpoint.master if checkpoint else loaded.__getitem__, job, context)
@@ -69,24 +81,12 @@ class Trainer:
         """This rank's part of a moving-average teacher, which a checkpoint holds beside the backend's shards."""
         return self.teacher.values if isinstance(self.teacher, teachers.MovingAverage) else {}
 
-    def update(self, update: int, store: Callable[[Groups], None] = lambda groups: None) -> UpdateResult:
-        """`store` gets this rank's groups before they are judged."""
-        config, context, timed = self.job.config, self.context, Stopwatch(self.context.device)
-        batch = training_batch(self.job, update)
-        if config.uses("sft"):
-            own_rows = list(enumerate(batch.prompt_indices))[context.rank :: context.world_size]
-            produced = [self.job.train.packed.demonstration(row, group) for group, row in own_rows]
-            groups = [[demonstration] for demonstration in produced]
-        else:
-            with timed("gather"):
-                self.sampler.gather()
-            with timed("rollout"):
-                produced = self.sampler.sample(batch)
-                groups = restore_order(produced, batch, context)
-            with timed("record"):
-                store(groups)
+    def update(self, update: int, ledger: Ledger | None = None) -> UpdateResult:
+        config, context, timed = self.job.config, self.context, self.phases
+        batch, ledger = training_batch(self.job, update), ledger or Ledger()
+        groups, produced = self._collect(batch, ledger)
         with timed("judge"):
-            verdicts = self.job.train.judge.judge(groups)
+            verdicts = ledger.judge(self.job.train.judge, groups)
             own, views = route(groups, verdicts, config, self.job.train)
             outcomes = share_outcomes(own, context)
         with timed("plan"):
@@ -96,12 +96,30 @@ class Trainer:
             steps = assemble(dealt, trajectories, deliver(views, plans, context), self.components)
         with timed("teacher"):
             consult(steps, self.teacher, self._reference, self.scorer)
-        losses = self._optimize(update, list(zip(plans, steps, strict=True)), timed)
+        losses = self._optimize(update, list(zip(plans, steps, strict=True)))
         counts = {f"count/{c.name}": sum(map(c.count, outcomes)) for c in self.components}
-        metrics = {"update": update, **losses, **counts, **sample_metrics(outcomes, config), **timed.times}
+        metrics = {"update": update, **losses, **counts, **sample_metrics(outcomes, config)}
         return UpdateResult(metrics, groups, verdicts, [t.key for t in produced], trajectories)
 
-    def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]], timed: Stopwatch) -> Metrics:
+    def _collect(self, batch: RolloutBatch, ledger: Ledger) -> tuple[Groups, list[Trajectory]]:
+        """The groups whose home is this rank, and what it sampled."""
+        context, timed = self.context, self.phases
+        if self.job.config.uses("sft"):
+            own_rows = list(enumerate(batch.prompt_indices))[context.rank :: context.world_size]
+            return [[self.job.train.packed.demonstration(row, group)] for group, row in own_rows], []
+        with timed("record"):
+            groups, produced = ledger.recall(batch, self.backend.shards()), []
+        if groups is None:
+            with timed("gather"):
+                self.sampler.gather()
+            with timed("rollout"):
+                produced = self.sampler.sample(batch)
+                groups = restore_order(produced, batch, context)
+        with timed("record"):
+            ledger.store(groups)
+        return groups, produced
+
+    def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]]) -> Metrics:
         config, tally, norms = self.job.config, Tally(sampled=not self.job.config.uses("sft")), []
         steps = one_pass * config.trainer.passes
         self.sampler.invalidate()
@@ -109,9 +127,9 @@ class Trainer:
             lr = learning_rate(config.trainer, number, config.run.updates * len(steps))
             if not rounds:  # no parameter was used, and momentum and decay must not move them
                 continue
-            with timed("forward_backward"):
+            with self.phases("forward_backward"):
                 accumulate(plan, rounds, self.components, self.scorer, self.backend, tally)
-            with timed("step"):
+            with self.phases("step"):
                 norms.append(self.backend.step(lr, plan.uses))
                 if isinstance(self.teacher, teachers.MovingAverage) and math.isfinite(norms[-1]):
                     self.teacher.follow()

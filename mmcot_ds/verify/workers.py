@@ -26,7 +26,7 @@ from mmcot_ds.training.exchange import into_groups
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.judging import route
 from mmcot_ds.training.loaded import load_models
-from mmcot_ds.training.metrics import peak_memory_gib
+from mmcot_ds.training.phases import peak_memory_gib
 from mmcot_ds.training.plan import plan_step
 from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.training.step import Tally, loss_of
