@@ -69,6 +69,7 @@ def test_prompts_go_through_the_chat_template(render):
     assert render("1+2") == render([user]) == "<|turn|>1+2<|end|><|turn|>\n"
     assert render("1+2", system_prompt="abc") == "<|turn|>abc<|end|><|turn|>1+2<|end|><|turn|>\n"
     assert render([user, {"role": "assistant", "content": "a="}]) == "<|turn|>1+2<|end|><|turn|>a="
+    assert render([user, {"role": "Assistant ", "content": "a="}]) == "<|turn|>1+2<|end|><|turn|>a="
     assert render("1+2", chat_template=False) == "1+2"
     with pytest.raises(InputError, match="messages need a chat template"):
         render([user], chat_template=False)

@@ -42,7 +42,7 @@ def _write(tensors: dict[str, Tensor], file: Path) -> None:
         save_file(tensors, file)
         flush(file)
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(file.parent, ignore_errors=True)  # so that a full disk has room for logs again
+        file.unlink(missing_ok=True)  # so that a full disk has room for logs again
         for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             if f"(os error {number})" in str(error):  # safetensors keeps only the text
                 raise OSError(number, os.strerror(number), str(file)) from error

@@ -84,7 +84,9 @@ def _row(record: Any, origin: str) -> Row:
 def _message(message: Any, origin: str) -> dict[str, Any]:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f"{origin}: each message needs a 'role' and a 'content', unlike {message!r}.")
-    content = message.get("content")
+    content, role = message.get("content"), message["role"].strip().lower()
+    if role in ("system", "user", "assistant"):  # chat templates compare these exactly
+        message = message | {"role": role}
     if isinstance(content, list):
         if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
             return message
