@@ -148,7 +148,8 @@ class RunDirectory:
                 shutil.rmtree(folder)
 
     def finish(self) -> None:
-        shutil.rmtree(self.path / "superseded", ignore_errors=True)
+        for leftover in ("superseded", "checkpoints/incomplete"):
+            shutil.rmtree(self.path / leftover, ignore_errors=True)
         (self.path / "COMPLETE").touch()
 
     def clear(self) -> None:

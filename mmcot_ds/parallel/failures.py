@@ -31,7 +31,8 @@ _LOST = (
 def describe(error: BaseException) -> str:
     if isinstance(error, InputError):
         return f"error: {error}"
-    if isinstance(error, RuntimeError) and _SILENCE.search(str(error)) and "WORLD_SIZE" in os.environ:
+    from_torch = "gloo" in str(error) or type(error).__module__.startswith("torch")  # a reward may lose a peer too
+    if isinstance(error, RuntimeError) and from_torch and _SILENCE.search(str(error)):
         return f"{_LOST.format(os.environ.get('RANK', 0))}\n{str(error).splitlines()[0]}"
     trace = "".join(traceback.format_exception(error)).rstrip()
     return f"Rank {os.environ.get('RANK', 0)} failed:\n{trace}"
