@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     train = command("train", "Train, or resume the run in the output folder.")
     _add_job_arguments(train, "default: runs/<name of the config>")
     _add_rank_arguments(train)
+    train.add_argument("--dry-run", action="store_true", help="check the job and show it, without loading weights")
     train.set_defaults(action=_train)
 
     demo = command("demo", "Teach a tiny model to think by drawing. Needs no download and no GPU.")
@@ -69,6 +70,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     export.add_argument("run", type=Path, metavar="RUN")
     export.add_argument("--to", type=Path, required=True, metavar="DIR")
     export.set_defaults(action=_export)
+
+    report = command("report", "Write report.html into a run: curves, time, memory and samples, on one page.")
+    report.add_argument("run", type=Path, metavar="RUN")
+    report.set_defaults(action=_report)
 
     args, rest = parser.parse_known_args(argv)
     # argparse takes only one run of positional arguments, and overrides may stand between the flags.
@@ -132,6 +137,12 @@ def _on_ranks(action: Callable[[], object], nproc: int) -> None:
 
 def _train(args: argparse.Namespace) -> None:
     config = _config(args)
+    if args.dry_run:
+        from mmcot_ds.diagnostics.dry_run import dry_run
+
+        if os.environ.get("RANK", "0") == "0":
+            dry_run(config, int(os.environ.get("WORLD_SIZE", args.nproc)))
+        return
     from mmcot_ds.training.run import train
 
     _on_ranks(partial(train, config), args.nproc)
@@ -204,6 +215,12 @@ def _verify(args: argparse.Namespace) -> None:
 
     passed = verify(config, Path(args.output_dir or "runs/verify"), args.backends, args.world_sizes, args.modes)
     sys.exit(0 if passed else 1)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from mmcot_ds.report.page import write_report
+
+    print(f"Wrote {write_report(args.run)}")
 
 
 def _export(args: argparse.Namespace) -> None:

@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 import torch
@@ -61,11 +62,12 @@ def judge(assets, tmp_path):
 
     def run(source, functions=("{file}:score",), rows=ROWS, threshold=1, **settings):
         (tmp_path / "mine.py").write_text(source)
-        rewards = load_rewards(
-            RewardConfig(functions=[f.format(file=tmp_path / "mine.py") for f in functions], **settings)
-        )
+        config = RewardConfig(functions=[f.format(file=tmp_path / "mine.py") for f in functions], **settings)
+        rewards = load_rewards(config)
         groups = [[sample(row, "2"), sample(row, "3")] for row in range(len(rows))]
-        return Judge(rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows, threshold).judge(groups)
+        return Judge(rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows, threshold, None, config).judge(
+            groups
+        )
 
     return run
 
@@ -143,3 +145,67 @@ def style(completions):
 def test_a_malformed_dict_is_refused(judge, entry):
     with pytest.raises(InputError, match="dicts with such a 'score'"):
         judge(f"def score(completions): return [{entry}] * 2")
+
+
+@pytest.mark.parametrize("kind", ["", "async "])
+def test_verls_signature(judge, kind):
+    source = f"""
+{kind}def score(data_source, solution_str, ground_truth, extra_info=None, bonus=0.5):
+    return {{"score": (solution_str == str(ground_truth)) + bonus, "feedback": f"{{data_source}} {{extra_info}}"}}
+"""
+    rows = [Row("d", "a", {"answer": 2, "data_source": "sums", "extra_info": {"n": 1}}), ROWS[1]]
+    assert [(v.reward, v.feedback) for group in judge(source, rows=rows) for v in group] == [
+        (1.5, "sums {'n': 1}"), (0.5, "sums {'n': 1}"), (0.5, "None {}"), (1.5, "None {}"),
+    ]  # fmt: skip
+    with pytest.raises(InputError, match="needs 'answer'"):
+        judge(source, rows=[Row("d", "a", {})])
+
+
+@pytest.mark.parametrize(
+    ("kind", "wait", "threads"),
+    [
+        ("", "time.sleep(99)", False),
+        ("", "sum(1 for _ in iter(int, 1))", False),
+        ("", "time.sleep(99)", True),
+        ("async ", "await asyncio.sleep(99)", False),
+    ],
+)
+def test_a_call_that_runs_out_of_time_leaves_its_group_without_a_verdict(judge, kind, wait, threads):
+    source = f"""
+import asyncio, contextlib, time
+
+{kind}def score(answer):
+    with contextlib.suppress(Exception):
+        answer[0] == "2" and {wait}
+    return [1, 0]
+"""
+    verdicts = judge(source, timeout_seconds=1, threads=threads)
+    assert [v.route for group in verdicts for v in group] == ["no_verdict", "no_verdict", "correct", "wrong"]
+
+
+def test_plain_functions_run_concurrently_in_threads_up_to_the_limit(judge):
+    source = "import threading\nboth = threading.Barrier(2)\ndef score(completions):\n both.wait(2); return [1, 2]"
+    assert [verdict.reward for group in judge(source, threads=True) for verdict in group] == [1, 2, 1, 2]
+    with pytest.raises(threading.BrokenBarrierError):
+        judge(source, threads=True, concurrency=1)
+
+
+@pytest.mark.parametrize(
+    ("completion", "letter"),
+    [
+        ("B", "B"), (" (c).", "C"), ("D. Paris", "D"), ("A cat sat. I think the answer is **B**.", "B"),
+        (r"Not (A). So \boxed{\text{C}}", "C"), ("Answer: A\nNo wait. Answer: option D", "D"),
+        ("<answer>A</answer>", "A"),
+        ("The answer is A because of that", "A"), ("The answer is A cat", None), ("Answer: I don't know", None),
+        ("Thinking...\nC", "C"), ("I like A", None),
+    ],
+)  # fmt: skip
+def test_multiple_choice(completion, letter):
+    assert [builtin.multiple_choice([completion], [x])[0] for x in "ABCDI"] == [x == letter for x in "ABCDI"]
+
+
+def test_math_runs_under_the_time_out_beside_its_own_alarm(judge):
+    pytest.importorskip("math_verify")
+    completions = [r"So \boxed{\frac{\sqrt{4}}{4}}", "It is 0.5.", r"\boxed{2}", r"$\boxed{x^2 - 1}$", "none"]
+    assert builtin.math_equal(completions, ["1/2", r"\frac12", 0.5, "(x-1)(x+1)", "#### 3"]) == [1, 1, 0, 1, 0]
+    assert [verdict.reward for group in judge("", ["math"], threads=True) for verdict in group] == [1, 0, 0, 1]

@@ -17,6 +17,8 @@ _FREE = (
     "run.updates", "run.output_dir", "run.allow_changes", "model.activation_checkpointing", "teacher.shard",
     "data.eval", "data.cache_root", "data.max_image_pixels", "rollout.scheduling", "rollout.cache_autocast",
     "rollout.slots", "rollout.cuda_graphs", "rollout.release_memory", "trainer.microbatch_tokens",
+    "data.train_split", "data.eval_split", "reward.timeout_seconds", "reward.concurrency", "reward.threads",
+    "reward.judge.url", "reward.judge.key_variable", "reward.judge.retries", "reward.judge.request_seconds",
     "trainer.memory_profile", "eval.", "checkpoint.", "parallel.", "tracking.",
 )  # fmt: skip
 # These name files, which count by their content and may move.

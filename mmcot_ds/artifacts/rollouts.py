@@ -9,7 +9,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from mmcot_ds.artifacts.files import append_lines, json_line, read_lines, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
@@ -55,6 +58,24 @@ def append_verdicts(part: Path, group: list[Trajectory], verdicts: Sequence[Verd
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:
     rows = [row for file in folder.glob("rank-*.jsonl") for row in read_lines(file)]
     return sorted(rows, key=lambda row: (row["group"], row["sample"]))
+
+
+def store_divergences(part: Path, divergences: Mapping[tuple[int, int, str], Tensor]) -> None:
+    if divergences:
+        flat = torch.cat(list(divergences.values())).float().cpu()  # one copy from the device
+        each = zip(divergences, flat.split([len(values) for values in divergences.values()]), strict=True)
+        tensors = {".".join(map(str, key)): values.clone() for key, values in each if len(values)}
+        write_atomically(part.with_suffix(".safetensors"), safetensors.torch.save(tensors))
+
+
+def read_divergences(folder: Path) -> dict[tuple[int, int], dict[str, list[float]]]:
+    """By (group, sample), then by modality."""
+    found: dict[tuple[int, int], dict[str, list[float]]] = {}
+    for file in folder.glob("teacher-*.safetensors"):
+        for name, values in safetensors.torch.load_file(file).items():
+            group, sample, modality = name.split(".")
+            found.setdefault((int(group), int(sample)), {})[modality] = values.nan_to_num().tolist()
+    return found
 
 
 def salvage(

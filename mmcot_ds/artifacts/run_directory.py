@@ -68,6 +68,10 @@ class RunDirectory:
     def checkpoint(self, update: int) -> Path:
         return self.path / "checkpoints" / f"update-{update:06d}"
 
+    def stored(self, kind: str) -> dict[int, Path]:
+        """The folders of `rollouts` or of `eval`, oldest first."""
+        return _by_update(self.path / kind)
+
     def checkpoints(self) -> dict[int, Path]:
         """The complete ones, oldest first."""
         return _by_update(self.path / "checkpoints")
@@ -131,11 +135,11 @@ class RunDirectory:
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}.{uuid.uuid4().hex[:8]}"))
         shutil.rmtree(self.path / "checkpoints" / "incomplete", ignore_errors=True)
-        for update, folder in _by_update(self.path / "rollouts").items():
+        for update, folder in self.stored("rollouts").items():
             if update > done:
                 (self.path / "superseded").mkdir(exist_ok=True)
                 folder.rename(self.path / "superseded" / f"{folder.name}.{uuid.uuid4().hex[:8]}")
-        for update, folder in _by_update(self.path / "eval").items():
+        for update, folder in self.stored("eval").items():
             if update > done or not done:
                 shutil.rmtree(folder)
         for log in (self.metrics, self.evaluations):
@@ -164,6 +168,8 @@ class RunDirectory:
 
 
 def _anchored(config: Config) -> Config:
-    """With an absolute path for a local model, so that `export` finds it from anywhere."""
-    model = Path(config.model.path).expanduser()
-    return override(config, {"model.path": model.resolve()}) if model.exists() else config
+    """With absolute paths for a local model and data, so that `export`, `eval` and `report` find them from anywhere."""
+    named = {"model.path": config.model.path, "teacher.path": config.teacher.path}
+    named |= {"data.train": config.data.train, "data.eval": config.data.eval}
+    paths = {key: Path(name).expanduser() for key, name in named.items() if name is not None}
+    return override(config, {key: path.absolute() for key, path in paths.items() if path.exists()})

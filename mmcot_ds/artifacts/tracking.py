@@ -4,7 +4,7 @@ import json
 import logging
 import netrc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
@@ -17,10 +17,10 @@ from mmcot_ds.artifacts.files import append_lines
 from mmcot_ds.artifacts.rollouts import readable
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config, TrackingConfig
-from mmcot_ds.data.rows import Row
+from mmcot_ds.data.rows import Row, as_text
 from mmcot_ds.errors import InputError
 from mmcot_ds.rewards.judge import Verdict
-from mmcot_ds.trajectory import Groups
+from mmcot_ds.trajectory import Groups, Trajectory
 
 logger = logging.getLogger(__name__)
 
@@ -84,17 +84,28 @@ class Tracker:
             self._wandb.log(dict(metrics), step=update, commit=update == 0)
 
     def log_samples(
-        self, update: int, rows: Sequence[Row], groups: Groups, verdicts: Sequence[Sequence[Verdict]]
+        self,
+        update: int,
+        rows: Sequence[Row],
+        groups: Groups,
+        verdicts: Sequence[Sequence[Verdict]],
+        pictures: Callable[[Trajectory], list[Any]],
     ) -> None:
         if self._wandb is None:
             return
         import wandb
 
-        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason"])
-        for sample in readable(groups, verdicts)[:_TABLE_ROWS]:
+        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason", "images"])
+        trajectories = [trajectory for group in groups for trajectory in group][:_TABLE_ROWS]
+        for trajectory, sample in zip(trajectories, readable(groups, verdicts), strict=False):
             prompt = rows[sample["prompt_index"]].prompt
-            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)
-            table.add_data(update, text, *(sample[key] for key in ("completion", "reward", "route", "stop_reason")))
+            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=as_text)
+            table.add_data(
+                update,
+                text,
+                *(sample[key] for key in ("completion", "reward", "route", "stop_reason")),
+                [wandb.Image(image) for image in pictures(trajectory)],
+            )
         self._wandb.log({"samples": table}, step=update, commit=False)
 
     def _print(self, heading: str, metrics: Mapping[str, Any], names: Sequence[str]) -> None:

@@ -127,9 +127,22 @@ class RoutingConfig(Section):
     denominator: Literal["shared", "own"] = "shared"
 
 
+class ColumnsConfig(Section):
+    prompt: Text | None = None
+    answer: Text | None = None
+    images: Text | None = None
+    completion: Text | None = None
+    privileged_context: Text | None = None
+
+
 class DataConfig(Section):
     train: Text
     eval: Text | None = None
+    train_split: Text | None = None
+    eval_split: Text | None = None
+    columns: ColumnsConfig = ColumnsConfig()
+    max_prompt_tokens: Size | None = None
+    long_prompts: Literal["refuse", "skip"] = "refuse"
     shuffle: bool = True
     chat_template: bool = True
     system_prompt: Text | None = None
@@ -162,10 +175,40 @@ class RolloutConfig(Section):
         return self
 
 
+class JudgeConfig(Section):
+    url: Text | None = None
+    model: Text | None = None
+    key_variable: Text | None = None
+    instructions: Text = (
+        "Judge whether the response solves the task. Score 1 if its final answer is right, and 0 if not."
+    )
+    images: bool = True
+    retries: Count = 5
+    request_seconds: Positive = 120
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url):
+            raise ValueError("give an http(s) address without a password or a query, since the config is logged")
+        return url
+
+    @field_validator("key_variable")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
+        return name
+
+
 class RewardConfig(Section):
     functions: Names = ()
     weights: Annotated[tuple[float, ...], BeforeValidator(_listed)] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
+    timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600
+    concurrency: Size = 16
+    threads: bool = False
+    judge: JudgeConfig = JudgeConfig()
 
     @field_validator("format_pattern")
     @classmethod

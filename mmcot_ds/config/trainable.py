@@ -35,8 +35,8 @@ def check_trainable(config: Config) -> None:
             and not config.is_privileged
             and (teacher.weights == "current" or not config.uses("grpo"))
         ),
-        "teacher.template names {feedback}, but no built-in reward gives any: add one of your own.": (
-            "feedback" in wanted and not any(":" in name for name in rewards)
+        "teacher.template names {feedback}, but no built-in reward gives any except 'judge': add that, or your own.": (
+            "feedback" in wanted and not any(":" in name or name == "judge" for name in rewards)
         ),
         "teacher.template names {sibling}, which needs rollout.samples of 2 or more.": (
             "sibling" in wanted and config.rollout.samples < 2

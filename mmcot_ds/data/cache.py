@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.images import ImageFile, decode
+from mmcot_ds.data.images import ImageFile, decode, digest_of
 from mmcot_ds.data.packed import COLUMNS, FORMAT, PackedSplit
 from mmcot_ds.data.privileged import privileged_turns
 from mmcot_ds.data.prompts import Draft, Encoder
@@ -139,7 +139,7 @@ class _Builder:
         if sight is None:
             raise InputError(f"{file} is in a prompt, and the model can't see: it has no vision tower and no codec.")
         kind, data = "file" if isinstance(sight, TowerSight) and not drawn else "codes", file.read()
-        digest = hashlib.sha256(data).hexdigest()[:32]
+        digest = digest_of(data)
         self._content.update(digest.encode())
         if (key := f"{kind}-{digest}") not in self._numbers:
             image = decode(data, file, self._config.data.max_image_pixels)

@@ -2,7 +2,9 @@
 
 import base64
 import binascii
+import hashlib
 import io
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +15,16 @@ from PIL import Image, ImageOps
 from mmcot_ds.errors import InputError
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_BASE64 = r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s]{20,}"  # how PNG, JPEG, GIF and WebP begin
 
 
 @dataclass(frozen=True)
 class ImageFile:
     origin: str  # the row, for messages
-    source: Path | str  # a file, or a data: URL
+    source: Path | str | bytes  # a file, base64, or the bytes of a file
 
     def __str__(self) -> str:
-        return f"{self.origin}: the image " + (f"'{self.source}'" if isinstance(self.source, Path) else "in base64")
+        return f"{self.origin}: the image " + (f"'{self.source}'" if isinstance(self.source, Path) else "in the row")
 
     def stamp(self) -> list[int]:
         """Changes when the file does, without reading it."""
@@ -37,20 +40,36 @@ class ImageFile:
         try:
             if isinstance(self.source, Path):
                 return self.source.read_bytes()
-            return base64.b64decode("".join(self.source.partition(",")[2].split()), validate=True)
+            if isinstance(self.source, bytes):
+                return self.source
+            return base64.b64decode("".join(self.source.rpartition(",")[2].split()), validate=True)
         except (OSError, ValueError, binascii.Error) as error:
             raise InputError(f"{self} can't be read: {getattr(error, 'strerror', error)}.") from None
 
 
 def image_file(value: object, origin: str, folder: Path) -> ImageFile:
     """A path counts from the folder of the data file."""
+    if isinstance(value, dict):  # as `datasets`, verl and OpenAI's messages have it
+        value = next((value[key] for key in ("bytes", "path", "image", "url") if value.get(key)), value)
+    if isinstance(value, bytes):
+        return ImageFile(origin, value)
     if not isinstance(value, str) or not value.strip():
-        raise InputError(f"{origin}: an image must be a path or a data: URL, not {value!r:.100}.")
+        raise InputError(f"{origin}: an image must be a path, bytes or base64, not {value!r:.100}.")
     if value.startswith(("http://", "https://")):
         raise InputError(f"{origin}: the image '{value}' is not fetched. Download it, and give its path.")
-    if value.startswith("data:"):
+    if value.startswith("data:") or re.fullmatch(_BASE64, value):
         return ImageFile(origin, value)
     return ImageFile(origin, folder / Path(value.removeprefix("file://")).expanduser())
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def data_url(image: Image.Image) -> str:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def decode(data: bytes, subject: object = "An image", max_pixels: int | None = None) -> Image.Image:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from mmcot_ds.config.template import pieces, placeholders
-from mmcot_ds.data.rows import Row
+from mmcot_ds.data.rows import Row, as_text
 from mmcot_ds.data.turns import Part, Turn, column_parts, is_typed, prompt_turns
 from mmcot_ds.errors import InputError, suggest
 
@@ -65,7 +65,7 @@ def _value(row: Row, name: str, judged: Mapping[str, str | None]) -> list[Part]:
         raise InputError(f"{row.origin}: '{name}' is empty, so there is nothing to show the privileged teacher.")
     if isinstance(value, str) or is_typed(value):
         return column_parts(value, name, row)
-    return [json.dumps(value, ensure_ascii=False)]
+    return [json.dumps(value, ensure_ascii=False, default=as_text)]
 
 
 def _is_empty(value: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 from mmcot_ds.data.images import ImageFile, image_file
 from mmcot_ds.data.rows import Row
+from mmcot_ds.data.schemas import IMAGE_MARK
 from mmcot_ds.errors import InputError
 
-IMAGE_MARK = "<image>"
 Part = str | ImageFile
 
 
@@ -89,7 +89,6 @@ def _parts(content: Any, row: Row, marks: bool) -> list[Part | None]:
             parts += [first, *(x for text in rest for x in (None, text))]
         elif kind in ("image", "image_url"):
             named = next((part[key] for key in ("image", "path", "url", "image_url") if part.get(key)), None)
-            named = named.get("url", named) if isinstance(named, dict) else named
             parts.append(None if named is None else image_file(named, row.origin, row.folder))
         else:
             raise InputError(f"{row.origin}: a part must be text or an image, unlike {part!r:.100}.")

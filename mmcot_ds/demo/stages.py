@@ -14,11 +14,12 @@ from mmcot_ds.artifacts.rollouts import read_folder, read_verdicts
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.turns import IMAGE_MARK
+from mmcot_ds.data.schemas import IMAGE_MARK
 from mmcot_ds.demo import task
 from mmcot_ds.demo.picture import Attempt, draw_comparison
 from mmcot_ds.errors import InputError
 from mmcot_ds.parallel.launcher import launch
+from mmcot_ds.report.page import write_report
 from mmcot_ds.training.comparison import compare
 from mmcot_ds.training.run import train
 
@@ -100,6 +101,7 @@ def run_demo(output: Path, seed: int) -> int:
     draw_comparison(held_out[:_SHOWN], attempts, output / "trajectories.png")
     print(f"\nAccuracy on {len(held_out)} unseen problems:", *(f"{k} {v:.1%}" for k, v in summary.items()), sep="\n  ")
     print(f"{_NOTE}\nSee {output / 'trajectories.png'} and {output / 'summary.json'}.")
+    print("Open the reports in a browser:", *(write_report(run.path) for run in runs.values()), sep="\n  ")
     return 0
 
 

@@ -4,8 +4,6 @@ The demonstrations are flawed on purpose, to leave GRPO and OPD something to men
 frames are blank. Those with a hint, which is the last frame, are always right, and so a hint makes a better teacher.
 """
 
-import base64
-import io
 import json
 import random
 from functools import cache
@@ -13,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+
+from mmcot_ds.data.images import data_url
 
 SIDE, FRAMES = 4, 4
 ALPHABET = "01?!"
@@ -41,9 +41,8 @@ def future(frame: Frame) -> list[Frame]:
 
 @cache
 def _image(frame: Frame) -> dict[str, str]:
-    file = io.BytesIO()
-    Image.frombytes("L", (SIDE, SIDE), bytes(255 * cell for cell in frame)).save(file, "PNG")
-    return {"type": "image", "image": "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()}
+    image = Image.frombytes("L", (SIDE, SIDE), bytes(255 * cell for cell in frame))
+    return {"type": "image", "image": data_url(image)}
 
 
 def _top_row(frame: Frame) -> str:

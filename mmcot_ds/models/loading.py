@@ -141,3 +141,25 @@ def _place_frozen(policy: Policy, device: torch.device) -> None:
                     placed[parameter] = parameter.detach().to(device, policy.dtype, copy=True)
                 delattr(module, name)
                 module.register_buffer(name, placed[parameter], persistent=False)
+
+
+def count_parameters(source: ModelSource, config: ModelConfig) -> tuple[int, int]:
+    """How many train and how many are frozen, from the shapes alone."""
+    import transformers
+
+    with torch.device("meta"):
+        loader = getattr(transformers, source.family.auto_class)
+        network = loader.from_config(source.config) if hasattr(loader, "from_config") else loader(source.config)
+        added = codes.CodeWeights(source.codec, source.width) if source.attached and source.codec else nn.Module()
+
+    def size(module: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in module.parameters())
+
+    family = source.family
+    if config.lora.rank:
+        modules = network.get_submodule(family.decoder).named_modules()
+        sides = sum(m.in_features + m.out_features for name, m in modules if name.endswith(config.lora.targets))
+        return config.lora.rank * sides + size(added), size(network)
+    paths = (*family.detached, *(() if config.vision.train else family.tower))
+    frozen = sum(size(network.get_submodule(path)) for path in paths)
+    return size(network) - frozen + size(added), frozen

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from mmcot_ds.data.turns import IMAGE_MARK
+from mmcot_ds.data.schemas import IMAGE_MARK
 
 # A minus sign counts unless it follows a word or number, as in "10-3". Commas count only between groups of three.
 _NUMBER = re.compile(
@@ -14,6 +14,17 @@ _NUMBER = re.compile(
     r"(?:/(?P<divisor>0*[1-9]\d*))?",
     re.ASCII,
 )
+# In falling order of trust. "A" and "I" are also words, so a bare capital counts only where it stands alone.
+_CHOICES = [
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r"(?:\\boxed\{(?:\\text\w*\{)?|<answer>|(?i:answer)(?i: is)?[\s:*]*(?i:option |choice )?)"
+        r"[\s*(\[]*([A-J])\b(?!'|(?<=[AI]) (?!because|since|as\b|is\b)[a-z])",
+        r"\A[\s*(\[]*([A-Ja-j])(?:[\s*.)\]]*\Z|[.):]\s)",
+        r"^[\s*(\[]*([A-J])[ *.)\]]*$",
+        r"\(([A-J])\)",
+    )
+]
 _LONGEST_NUMBER = 1000  # Python refuses to convert strings of several thousand digits
 
 
@@ -45,6 +56,27 @@ def final_number(completions: list[Any], answer: list[Any]) -> list[float]:
     """1 if the completion's last number equals the answer's."""
     pairs = zip(completions, answer, strict=True)
     return [float(last_number(text_of(c)) == last_number(final_answer(a))) for c, a in pairs]
+
+
+def math_equal(completions: list[Any], answer: list[Any]) -> list[float | None]:
+    """1 if math-verify finds the completion's answer equal to the row's, and None if it can't read the row's."""
+    from math_verify import parse, verify
+
+    scores: list[float | None] = []
+    for completion, text in zip(completions, map(final_answer, answer), strict=True):
+        expected = parse(text if "$" in text or "\\boxed" in text else f"${text}$") or parse(text)
+        scores.append(float(verify(expected, parse(text_of(completion)))) if expected else None)
+    return scores
+
+
+def chosen_letter(text: str) -> str | None:
+    return next((found[-1].upper() for pattern in _CHOICES if (found := pattern.findall(text))), None)
+
+
+def multiple_choice(completions: list[Any], answer: list[Any]) -> list[float]:
+    """1 if the letter that the completion chooses, after its last image, is the answer's."""
+    chosen = [chosen_letter(text_of(completion).rpartition(IMAGE_MARK)[2]) for completion in completions]
+    return [float(letter == chosen_letter(final_answer(a))) for letter, a in zip(chosen, answer, strict=True)]
 
 
 def follows_format(completions: list[Any], pattern: str) -> list[float]:

@@ -9,7 +9,8 @@ from typing import Any
 from mmcot_ds.config.schema import RewardConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError, suggest
-from mmcot_ds.rewards import builtin
+from mmcot_ds.rewards import builtin, verl
+from mmcot_ds.rewards.endpoint import Endpoint
 from mmcot_ds.user_code import UserCode, file_hash
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
@@ -21,6 +22,7 @@ class RewardFunction:
     weight: float
     function: Callable[..., Any]
     fingerprint: str  # its name and, for the user's own, a hash of its file
+    is_users: bool
 
     @property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -49,7 +51,7 @@ class RewardFunction:
                     f"Reward '{self.name}' needs '{p.name}', but {rows[0].origin} has no such column. Rewards get, by "
                     f"keyword: {', '.join([*STANDARD_ARGUMENTS, *sorted(columns)])}."
                 )
-        if self.function in (builtin.exact_match, builtin.final_number):
+        if self.function in (builtin.exact_match, builtin.final_number, builtin.math_equal, builtin.multiple_choice):
             for row in rows:
                 self._check_answer(row)
 
@@ -59,12 +61,18 @@ class RewardFunction:
             raise InputError(f"{row.origin}: reward '{self.name}' needs text or a number as 'answer', not {answer!r}.")
         if self.function is builtin.final_number and builtin.last_number(builtin.final_answer(answer)) is None:
             raise InputError(f"{row.origin}: reward '{self.name}' finds no number in the answer {answer!r}.")
+        if self.function is builtin.multiple_choice and builtin.chosen_letter(builtin.final_answer(answer)) is None:
+            raise InputError(
+                f"{row.origin}: reward '{self.name}' needs a letter from A to J as the answer, not {answer!r}."
+            )
 
 
 def load_rewards(config: RewardConfig) -> list[RewardFunction]:
     builtins: dict[str, Callable[..., Any]] = {
         "exact_match": builtin.exact_match,
         "final_number": builtin.final_number,
+        "math": builtin.math_equal,
+        "multiple_choice": builtin.multiple_choice,
         "format": partial(builtin.follows_format, pattern=config.format_pattern),
     }
     users = UserCode("reward.functions")
@@ -73,12 +81,15 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
         file, _, name = spec.rpartition(":")
         if file:
             function, fingerprint = users.function(file, name), f"{name} {file_hash(file)}"
+            function = verl.adapt(function, name) if verl.is_verl(function) else function
+        elif name == "judge":
+            function, fingerprint = Endpoint(config.judge), name
         elif name in builtins:
             function, fingerprint = builtins[name], name
         else:
-            hint = f"{suggest(spec, builtins)} Name your own as file.py:function."
+            hint = f"{suggest(spec, [*builtins, 'judge'])} Name your own as file.py:function."
             raise InputError(f"reward.functions: unknown reward '{spec}'. {hint}")
         if any(reward.name == name for reward in rewards):
             raise InputError(f"reward.functions: two rewards are called '{name}', so their metrics would mix.")
-        rewards.append(RewardFunction(name, weight, function, fingerprint))
+        rewards.append(RewardFunction(name, weight, function, fingerprint, bool(file)))
     return rewards

@@ -1,21 +1,23 @@
 """Calls the reward functions, once for each whole group, so that what they see never depends on the scheduling."""
 
-import asyncio
 import copy
-import inspect
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from PIL import Image
+
+from mmcot_ds.config.schema import RewardConfig
 from mmcot_ds.data.images import decode
 from mmcot_ds.data.rows import Row
-from mmcot_ds.data.turns import IMAGE_MARK, images_of, prompt_turns
+from mmcot_ds.data.schemas import IMAGE_MARK
+from mmcot_ds.data.turns import images_of, prompt_turns
 from mmcot_ds.errors import InputError
 from mmcot_ds.models.codec import Codec
 from mmcot_ds.objectives.routing import Route, is_correct, route_of
+from mmcot_ds.rewards.calling import Task, call_all
 from mmcot_ds.rewards.functions import RewardFunction
 from mmcot_ds.trajectory import Groups, TextBlock, Trajectory
 
@@ -42,11 +44,12 @@ class Judge:
         rows: list[Row],
         threshold: float = 1.0,
         codec: Codec | None = None,
+        config: RewardConfig | None = None,
     ) -> None:
         for function in functions:
             function.check(rows)
         self._functions, self._tokenizer, self._rows = functions, tokenizer, rows
-        self._threshold, self._codec = threshold, codec
+        self._threshold, self._codec, self._config = threshold, codec, config or RewardConfig()
         self._sees = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
         self._columns = sorted({name for row in rows for name in row.columns})
 
@@ -66,19 +69,28 @@ class Judge:
             verdicts[number] = [self._verdict(t, texts[i], [s[i] for s in scores]) for i, t in enumerate(group)]
             on_judged(group, verdicts[number])
 
-        waiting = []
-        for number, group in enumerate(groups):
-            texts, images, results = [self._text(t) for t in group], self._images(group), []
-            for function in self._functions:
-                copies = {name: [[image.copy() for image in each] for each in lists] for name, lists in images.items()}
-                results.append(function(self._arguments(group, texts) | copies))
-            if any(map(inspect.isawaitable, results)):
-                waiting.append((results, partial(finish, number, texts)))
-            else:
-                finish(number, texts, results)
-        if waiting:
-            _await_all(waiting)
+        def tasks() -> Iterator[Task]:
+            for number, group in enumerate(groups):
+                texts, images, calls = [self._text(t) for t in group], self._images(group), []
+                for function in self._functions:
+                    copies = {
+                        name: [[image.copy() for image in each] for each in lists] for name, lists in images.items()
+                    }
+                    calls.append((function, self._arguments(group, texts) | copies))
+                yield calls, partial(finish, number, texts)
+
+        call_all(tasks(), self._config)
         return verdicts
+
+    def pictures(self, trajectory: Trajectory) -> list[Image.Image]:
+        """Those that it was shown, then those that it drew."""
+        return [*self._shown(trajectory), *self._drawn(trajectory)]
+
+    def _shown(self, trajectory: Trajectory) -> list[Image.Image]:
+        return [decode(file.read(), file) for file in images_of(prompt_turns(self._rows[trajectory.prompt_index]))]
+
+    def _drawn(self, trajectory: Trajectory) -> list[Image.Image]:
+        return [self._codec.decode(image.codes) for image in trajectory.images] if self._codec else []
 
     def _text(self, trajectory: Trajectory) -> str:
         return "".join(
@@ -88,12 +100,11 @@ class Judge:
 
     def _images(self, group: Sequence[Trajectory]) -> dict[str, list[list[Any]]]:
         """Decoded only if a function will take them."""
-        images, codec = {}, self._codec
+        images = {}
         if any(function.wants("prompt_images", self._sees) for function in self._functions):
-            files = images_of(prompt_turns(self._rows[group[0].prompt_index]))
-            images["prompt_images"] = [[decode(file.read(), file) for file in files]] * len(group)
-        if any(function.wants("completion_images", codec is not None) for function in self._functions):
-            images["completion_images"] = [[codec.decode(i.codes) for i in t.images] if codec else [] for t in group]
+            images["prompt_images"] = [self._shown(group[0])] * len(group)
+        if any(function.wants("completion_images", self._codec is not None) for function in self._functions):
+            images["completion_images"] = [self._drawn(trajectory) for trajectory in group]
         return images
 
     def _arguments(self, group: Sequence[Trajectory], texts: list[str]) -> dict[str, list[Any]]:
@@ -112,26 +123,6 @@ class Judge:
         route = route_of(trajectory.valid, is_correct(rewards, self._threshold))
         feedback = "\n".join(score.feedback for score in scores if score.feedback and score.feedback.strip())
         return Verdict(completion, rewards, math.fsum(terms) if terms else None, route, feedback or None)
-
-
-# One loop for the life of the process, since clients that a reward keeps between calls are tied to their loop.
-_runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-
-
-def _await_all(waiting: Sequence[tuple[list[Any], Callable[[list[Any]], None]]]) -> None:
-    """Awaits the results of async rewards, all at once, and hands each list to its function when it is complete."""
-
-    async def settle(result: Any | Awaitable[Any]) -> Any:
-        return await result if inspect.isawaitable(result) else result
-
-    async def settle_group(results: list[Any], finish: Callable[[list[Any]], None]) -> None:
-        finish(await asyncio.gather(*map(settle, results)))
-
-    async def settle_all() -> None:
-        await asyncio.gather(*(settle_group(*entry) for entry in waiting))
-
-    with ThreadPoolExecutor(1) as thread:  # the calling thread may have a running loop, as in a notebook
-        thread.submit(_runner.run, settle_all()).result()
 
 
 def _scores(name: str, result: Any, count: int) -> list[_Score]:

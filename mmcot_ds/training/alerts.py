@@ -30,8 +30,11 @@ class Alerts:
             self._advise(heading, "rewards are equal within every group, which gives GRPO no gradient.")
         if self._config.is_privileged and (metrics["routes/no_context"] or 0) > 0.5:
             self._advise(heading, "for most samples teacher.template has nothing to show, so they are not distilled.")
-        if self._config.routing.mode == "privileged_wrong" and (metrics["routes/invalid"] or 0) > 0.5:
-            self._advise(heading, "most samples are truncated, and so not distilled. Raise rollout.max_text_tokens.")
+        if (metrics["completions/clipped_ratio"] or 0) > 0.5:
+            self._advise(heading, "most samples are truncated before they end. Raise rollout.max_text_tokens.")
+        for name in self._config.components:
+            if not metrics[f"count/{name}"]:
+                self._advise(heading, f"the component {name} has a weight, but saw no tokens.")
 
     def _advise(self, heading: str, advice: str) -> None:
         if advice not in self._advised:

@@ -42,7 +42,7 @@ def prepare_job(config: Config, device: torch.device, world_size: int = 1, share
     check_trainable(config)
     config, supervised = _for_device(config, device), config.uses("sft")
     rewards = load_rewards(config.reward)
-    train_rows = read_rows(config.data.train, "data.train")
+    train_rows = read_rows(config.data.train, "data.train", config.data)
     eval_rows = _held_out_rows(config)
     student, teacher = _open_models(config)
     ds_config = None
@@ -78,7 +78,11 @@ def _for_device(config: Config, device: torch.device) -> Config:
 
 
 def _held_out_rows(config: Config) -> list[Row]:
-    return [] if config.data.eval is None else read_rows(config.data.eval, "data.eval")[: config.eval.max_prompts]
+    return (
+        []
+        if config.data.eval is None
+        else read_rows(config.data.eval, "data.eval", config.data)[: config.eval.max_prompts]
+    )
 
 
 def _open_models(config: Config) -> tuple[ModelSource, ModelSource | None]:

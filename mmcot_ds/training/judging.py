@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.turns import IMAGE_MARK
+from mmcot_ds.data.schemas import IMAGE_MARK
 from mmcot_ds.objectives.grpo import group_advantages
 from mmcot_ds.objectives.routing import Outcome, Teaching, wants_privilege
 from mmcot_ds.rewards.judge import Verdict

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
+from torch import Tensor
 
 from mmcot_ds.artifacts import rollouts
 from mmcot_ds.artifacts.provenance import Provenance
@@ -31,6 +32,9 @@ class Ledger:
 
     def judge(self, judge: Judge, groups: Groups) -> list[list[Verdict]]:
         return judge.judge(groups)
+
+    def store_divergences(self, divergences: Mapping[tuple[int, int, str], Tensor]) -> None:
+        pass
 
 
 class RunLedger(Ledger):
@@ -71,6 +75,9 @@ class RunLedger(Ledger):
         rollouts.store_verdicts(self._part, groups, verdicts)
         self._safe_point()
         return verdicts
+
+    def store_divergences(self, divergences: Mapping[tuple[int, int, str], Tensor]) -> None:
+        rollouts.store_divergences(self._part.with_name(f"teacher-{self._context.rank:05d}"), divergences)
 
 
 def _checksums(shards: list[Shard], context: ProcessContext) -> str:

@@ -107,7 +107,9 @@ class _Loop:
             times = trainer.phases.take_times() | {"time/update": time.perf_counter() - begun}
             self._alerts.check(result.metrics)
             if update == 1 or self._is_due(update, config.tracking.samples_every):
-                self._tracker.log_samples(update, trainer.job.train.rows, result.groups, result.verdicts)
+                self._tracker.log_samples(
+                    update, trainer.job.train.rows, result.groups, result.verdicts, trainer.job.train.judge.pictures
+                )
             self._tracker.log_update(update, result.metrics | times | memory | evaluation)
 
     def _evaluate(self, update: int) -> Metrics:

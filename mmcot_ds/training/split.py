@@ -1,6 +1,6 @@
 """Rows that are ready to be used: packed, checked against the models, and with a judge."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -28,7 +28,7 @@ class Split:
         teacher: ModelSource | None,
     ) -> None:
         self.rows, self.is_privileged = rows, contents.privileged
-        self.judge = Judge(rewards, student.tokenizer, rows, config.routing.threshold, student.codec)
+        self.judge = Judge(rewards, student.tokenizer, rows, config.routing.threshold, student.codec, config.reward)
         self._template, self._encoder = config.teacher.template, Encoder(student, config.data)
         response = 0 if contents.responses else longest_response(config.rollout, student.protocol)
         context = min(student.context, (teacher or student).context)
@@ -41,13 +41,24 @@ class Split:
         self.packed = open_split(rows, contents, student, config)
         if self.packed.images and teacher is not None:
             check_teacher_sees(student, teacher)
-        self._check_lengths("prompts", "", context - response)
-        self._check_lengths("privileged", ", with the teacher's context", self._teachers_room)
-        if contents.responses:
-            self._check_demonstrations(context, config.rollout.max_images)
+        lengths = self.packed.lengths("prompts")
+        too_long = dict(self._too_long(lengths, context, response, config.data.max_prompt_tokens))
+        if too_long and (config.data.long_prompts == "refuse" or len(too_long) == len(rows)):
+            advice = "Shorten it, lower rollout.max_text_tokens, or set data.long_prompts=skip."
+            raise InputError(
+                f"{too_long[min(too_long)]} {advice if config.data.long_prompts == 'refuse' else 'So is every row.'}"
+            )
+        self.skipped = [too_long[number] for number in sorted(too_long)]
+        self.usable = [number for number in range(len(rows)) if number not in too_long]
+        self.prompt_lengths = [lengths[number] for number in self.usable]
+        for number in self.usable if contents.responses else ():
+            if (count := len(self.packed.prompt(number, "responses").images)) > config.rollout.max_images:
+                raise InputError(
+                    f"{rows[number].origin}: the completion has {count} image(s). Raise rollout.max_images."
+                )
 
     def prompts(self) -> dict[int, Prompt]:
-        return {row: self.packed.prompt(row) for row in range(len(self.rows))}
+        return {row: self.packed.prompt(row) for row in self.usable}
 
     def privileged_prompt(self, row: int, judged: Mapping[str, str | None]) -> Prompt | None:
         """None if the template names feedback or a sibling that there isn't, or that the teacher can't take."""
@@ -63,18 +74,22 @@ class Split:
             return None
         return Prompt(torch.tensor(ids), blank.images) if len(ids) <= self._teachers_room else None
 
-    def _check_lengths(self, column: str, remark: str, room: int) -> None:
-        for row, length in zip(self.rows, self.packed.lengths(column), strict=False):
-            if not 0 < length <= room:
-                raise InputError(
-                    f"{row.origin}{remark}: the prompt has {length} tokens, and the model's context has room for 1 to "
-                    f"{room} beside the response. Shorten the prompt or lower rollout.max_text_tokens."
-                )
-
-    def _check_demonstrations(self, context: int, max_images: int) -> None:
-        for number, (row, length) in enumerate(zip(self.rows, self.packed.lengths("prompts"), strict=True)):
-            response = self.packed.prompt(number, "responses")
-            if (total := length + len(response.ids)) > context:
-                raise InputError(f"{row.origin}: prompt and completion have {total} tokens, in a context of {context}.")
-            if (count := len(response.images)) > max_images:
-                raise InputError(f"{row.origin}: the completion has {count} image(s). Raise rollout.max_images.")
+    def _too_long(
+        self, lengths: list[int], context: int, response: int, limit: int | None
+    ) -> Iterator[tuple[int, str]]:
+        """Rows by number, each with what is wrong. Nothing is ever cut."""
+        for number, length in enumerate(self.packed.lengths("privileged")):
+            if length > self._teachers_room:
+                origin = f"{self.rows[number].origin}, with the teacher's context"
+                yield number, f"{origin}: the prompt has {length} tokens, and there is room for {self._teachers_room}."
+        for number, length in enumerate(self.packed.lengths("responses")):
+            if (total := lengths[number] + length) > context:
+                origin = self.rows[number].origin
+                yield number, f"{origin}: prompt and completion have {total} tokens, in a context of {context}."
+        for number, (row, length) in enumerate(zip(self.rows, lengths, strict=True)):
+            if not length:
+                raise InputError(f"{row.origin}: the tokenizer finds no token in the prompt.")
+            if length > min(context - response, limit or context):
+                bound = f"the context has room for {context - response}"
+                bound = f"data.max_prompt_tokens is {limit}" if limit and length > limit else bound
+                yield number, f"{row.origin}: the prompt has {length} tokens, and {bound}."

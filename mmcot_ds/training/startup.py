@@ -58,6 +58,11 @@ def start(
         mode = wandb_mode(config.tracking)
         if not claimed:
             cleanup.enter_context(run.claim())
+        for split in filter(None, (job.train, job.eval)):
+            if skipped := split.skipped:
+                logger.warning(
+                    "Skipping %d of %d rows as too long. The first: %s", len(skipped), len(split.rows), skipped[0]
+                )
     context.barrier()
     if observer is None:
         _refuse_changes(_compare(run, found, config), run)

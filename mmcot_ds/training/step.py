@@ -31,6 +31,7 @@ class Tally:
         self._losses: dict[str, list[Tensor]] = defaultdict(list)
         self._values: dict[str, list[Tensor]] = defaultdict(list)
         self._gaps: list[Tensor] = []
+        self.divergences: dict[tuple[int, int, str], Tensor] = {}  # by group, sample and modality, in the first pass
 
     def add_loss(self, name: str, share: Tensor) -> None:
         self._losses[name].append(share.detach())
@@ -87,6 +88,8 @@ def loss_of(
                 tally.add_values(component.modality, name, values)
     for modality, each in scores.items() if work.outcomes else ():
         tally.add_scores(modality, each)
+        for shown, values in zip(work.shown, each.divergences.split(each.lengths), strict=False):
+            tally.divergences.setdefault((*shown.key, modality), values)
     return loss
 
 

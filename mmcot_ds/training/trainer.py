@@ -42,10 +42,12 @@ class UpdateResult:
 
 def training_batch(job: Job, update: int) -> RolloutBatch:
     config, packed = job.config, job.train.packed
-    rows = choose_rows(len(packed), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
+    usable = job.train.usable
+    places = choose_rows(len(usable), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
     if config.rollout.force_caps:  # the longest prompts too
-        longest = sorted(range(len(packed)), key=packed.lengths("prompts").__getitem__, reverse=True)
-        rows = [longest[place % len(longest)] for place in range(len(rows))]
+        longest = sorted(range(len(usable)), key=job.train.prompt_lengths.__getitem__, reverse=True)
+        places = [longest[place % len(longest)] for place in range(len(places))]
+    rows = [usable[place] for place in places]
     address = ("train", config.run.seed, update)
     return RolloutBatch(rows, [packed.prompt(row) for row in rows], config.rollout.samples, address)
 
@@ -96,7 +98,10 @@ class Trainer:
             steps = assemble(dealt, trajectories, deliver(views, plans, context), self.components)
         with timed("teacher"):
             consult(steps, self.teacher, self._reference, self.scorer)
-        losses = self._optimize(update, list(zip(plans, steps, strict=True)))
+        tally = Tally(sampled=not config.uses("sft"))
+        losses = self._optimize(update, list(zip(plans, steps, strict=True)), tally)
+        with timed("record"):
+            ledger.store_divergences(tally.divergences)
         counts = {f"count/{c.name}": sum(map(c.count, outcomes)) for c in self.components}
         metrics = {"update": update, **losses, **counts, **sample_metrics(outcomes, config)}
         return UpdateResult(metrics, groups, verdicts, [t.key for t in produced], trajectories)
@@ -119,8 +124,8 @@ class Trainer:
             ledger.store(groups)
         return groups, produced
 
-    def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]]) -> Metrics:
-        config, tally, norms = self.job.config, Tally(sampled=not self.job.config.uses("sft")), []
+    def _optimize(self, update: int, one_pass: list[tuple[StepPlan, list[Work]]], tally: Tally) -> Metrics:
+        config, norms = self.job.config, []
         steps = one_pass * config.trainer.passes
         self.sampler.invalidate()
         for number, (plan, rounds) in enumerate(steps, (update - 1) * len(steps) + 1):

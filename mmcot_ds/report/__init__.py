@@ -1,0 +1,1 @@
+"""`mmcot-ds report`: a run as one self-contained HTML page."""
