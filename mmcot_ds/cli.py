@@ -53,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     verify.add_argument("--backends", type=_names, metavar="B,B", help="from zero1,zero2,zero3,fsdp2; default: all")
     verify.add_argument("--world-sizes", type=_sizes, metavar="N,N", help="default: 1,2,3, as far as there are GPUs")
     verify.add_argument("--modes", type=_names, metavar="M,M", help="from static-uncached,static-cached,dynamic-cached")
+    verify.add_argument("--updates", type=_positive, metavar="N", help="also compare N updates under the ordered sum")
     verify.set_defaults(action=_verify)
 
     audit = command("audit", "Start a job and load its checkpoint on every rank, then stop without changing the run.")
@@ -213,7 +214,8 @@ def _verify(args: argparse.Namespace) -> None:
     _refuse_launcher("The verifier")
     from mmcot_ds.verify.driver import verify
 
-    passed = verify(config, Path(args.output_dir or "runs/verify"), args.backends, args.world_sizes, args.modes)
+    output = Path(args.output_dir or "runs/verify")
+    passed = verify(config, output, args.backends, args.world_sizes, args.modes, args.updates)
     sys.exit(0 if passed else 1)
 
 

@@ -101,9 +101,7 @@ def test_folders_have_splits(tmp_path, monkeypatch):
 def test_columns_can_be_mapped(tmp_path):
     data = write_jsonl(tmp_path / "d.jsonl", [{"Task": 12, "prompt": "unused", "meta": {"gold": 0}}])
     assert read(data, columns={"prompt": "task", "answer": "meta.gold"}) == [("12", 0)]
-    with pytest.raises(
-        InputError, match=r"line 1: data\.columns\.answer names 'meta\.gld'.* Did you mean 'gold'"
-    ):
+    with pytest.raises(InputError, match=r"line 1: data\.columns\.answer names 'meta\.gld'.* Did you mean 'gold'"):
         read(data, columns={"answer": "meta.gld"})
 
 

@@ -19,7 +19,7 @@ _FREE = (
     "rollout.slots", "rollout.cuda_graphs", "rollout.release_memory", "trainer.microbatch_tokens",
     "data.train_split", "data.eval_split", "reward.timeout_seconds", "reward.concurrency", "reward.threads",
     "reward.judge.url", "reward.judge.key_variable", "reward.judge.retries", "reward.judge.request_seconds",
-    "trainer.memory_profile", "eval.", "checkpoint.", "parallel.", "tracking.",
+    "trainer.ordered_sum", "trainer.memory_profile", "eval.", "checkpoint.", "parallel.", "tracking.",
 )  # fmt: skip
 # These name files, which count by their content and may move.
 CONTENTS = ("model.path", "model.tokenizer", "model.codec", "teacher.path", "data.train", "reward.functions")

@@ -267,6 +267,7 @@ class TrainerConfig(Section):
     steps_per_batch: Size = 1
     passes: Size = 1
     microbatch_tokens: Count = 0
+    ordered_sum: bool = False
     memory_profile: bool = False
 
 

@@ -17,6 +17,7 @@ def estimate_memory(job: Job, world_size: int) -> dict[str, float]:
     zero = job.ds_config["zero_optimization"] if job.ds_config else {}
     offloaded = (zero.get("offload_optimizer") or {}).get("device") == "cpu"
     working = {1: size + 4, 2: size, 3: size / world_size}.get(zero.get("stage", 0), 0)
+    working += 4 / world_size * (config.trainer.ordered_sum and bool(zero))
     copies = 0 if job.teacher is None else sum(count_parameters(job.teacher, config.model))
     own_teacher = config.uses("opd") and job.teacher is None
     if (config.grpo.kl_weight or (own_teacher and config.teacher.weights == "initial")) and not config.model.lora.rank:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mmcot_ds.kernels import cpu
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.memory import aligned
 
 
 def _kernels(x: Tensor) -> ModuleType:
@@ -33,7 +34,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
-        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        x_grad = grad @ aligned(weight) if for_x else None
+        return x_grad, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmcot_ds.kernels.memory import aligned
 from mmcot_ds.kernels.ops import linear
 
 # (logits [rows, head rows], which rows these are) -> [rows, results]
@@ -29,7 +30,7 @@ class _ReduceLogits(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias = ctx.saved_tensors
-        hidden_grad = torch.empty_like(hidden)
+        weight, hidden_grad = aligned(weight), torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for rows in _chunks(hidden):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
 from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.parallel.cut_free import CutFreeAdamW
 
 # A parameter's whole master value by name, in any dtype that float32 holds exactly. Read one at a time.
 Masters = Callable[[str], Tensor]
@@ -36,8 +37,11 @@ class Backend(ABC):
         """Calls the policy. `last` marks the final micro-batch of the step."""
 
     @abstractmethod
-    def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient, which is the SUM over micro-batches and ranks."""
+    def backward(self, loss: Tensor, left: int) -> None:
+        """Adds to the gradient, which is the SUM over micro-batches and ranks.
+
+        `left` is how many of the step's micro-batches are in this round or a later one, over all ranks.
+        """
 
     @abstractmethod
     def step(self, lr: float, uses: Set[Use]) -> float:
@@ -61,6 +65,8 @@ def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
         {"params": parameters, "weight_decay": config.weight_decay if is_matrix else 0.0, "needs": needed}
         for (is_matrix, needed), parameters in members.items()
     ]
+    if config.ordered_sum:
+        return CutFreeAdamW(groups, config.lr, config.betas, config.eps)
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Set
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from mmcot_ds.config.schema import TrainerConfig
 from mmcot_ds.models.policy import Policy, Use
@@ -23,6 +25,7 @@ from mmcot_ds.parallel.backend import (
     set_lr,
 )
 from mmcot_ds.parallel.context import ProcessContext
+from mmcot_ds.parallel.ordered import OrderedSum
 
 _NORM_CHUNK = 1 << 24  # elements widened to float64 at a time
 
@@ -34,38 +37,67 @@ class Fsdp2Backend(Backend):
         # Inputs are left alone: the rotary tables must stay in float32.
         precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
         unsharded = {parameter: name for name, parameter in policy.named_parameters()}
+        self._ordered = OrderedSum(policy, context) if config.ordered_sum else None
         for unit in [*policy.units, policy]:
-            for parameter in unit.parameters():
-                if parameter in unsharded:  # widened only now, so that no rank holds the whole model in float32
-                    parameter.data = masters(unsharded.pop(parameter)).to(context.device, torch.float32, copy=True)
+            own = {unsharded.pop(p): p for p in unit.parameters() if p in unsharded}
+            for name, parameter in own.items():  # widened only now, so that no rank holds the whole model in float32
+                parameter.data = masters(name).to(context.device, torch.float32, copy=True)
             sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=precision)
             # A SUM takes both calls on every unit. Those on the root don't reach its children.
             sharded.set_gradient_divide_factor(1.0)
             sharded.set_force_sum_reduction_for_comms(True)
+            if self._ordered is not None:
+                self._watch(unit, list(own), self._ordered)
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
+        if self._ordered is not None:
+            self._ordered.allocate(self.shards())
+
+    def _watch(self, unit: torch.nn.Module, names: list[str], ordered: OrderedSum) -> None:
+        """Gradients come to the gathered parameters, which FSDP2 makes in a unit's first call and then keeps."""
+
+        def watch_once(*_: Any) -> None:
+            handle.remove()
+            for name in names:
+                ordered.watch(name, self._policy.get_parameter(name))
+
+        handle = unit.register_forward_pre_hook(watch_once)
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         return self._policy(*inputs)
 
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
+    def backward(self, loss: Tensor, left: int) -> None:
+        with self._ordered.backward_pass(left) if self._ordered else nullcontext():
+            loss.backward()
 
     @torch.no_grad()
     def step(self, lr: float, uses: Set[Use]) -> float:
-        grads = [parameter.grad.to_local() for parameter in self._parameters.values()]
-        chunks = (chunk for grad in grads for chunk in grad.flatten().split(_NORM_CHUNK))
-        squares = torch.stack([torch.linalg.vector_norm(c, dtype=torch.float64) for c in chunks]).square().sum()
-        dist.all_reduce(squares)
-        norm = math.sqrt(squares.item())
+        norm = self._clip() if self._ordered is None else self._hand_over(self._ordered)
         if math.isfinite(norm):
-            if (factor := clip_factor(norm, self._config.max_grad_norm)) < 1:
-                torch._foreach_mul_(grads, factor)
             set_lr(self._optimizer, lr)
             for parameter in idle_parameters(self._optimizer, uses):
                 parameter.grad = None
             self._optimizer.step()
         self._optimizer.zero_grad()
+        if self._ordered is not None:
+            self._ordered.clear()
+        return norm
+
+    def _clip(self) -> float:
+        grads = [parameter.grad.to_local() for parameter in self._parameters.values()]
+        chunks = (chunk for grad in grads for chunk in grad.flatten().split(_NORM_CHUNK))
+        squares = torch.stack([torch.linalg.vector_norm(c, dtype=torch.float64) for c in chunks]).square().sum()
+        dist.all_reduce(squares)
+        norm = math.sqrt(squares.item())
+        if math.isfinite(norm) and (factor := clip_factor(norm, self._config.max_grad_norm)) < 1:
+            torch._foreach_mul_(grads, factor)
+        return norm
+
+    def _hand_over(self, ordered: OrderedSum) -> float:
+        norm = ordered.clip(self._config.max_grad_norm)
+        for name, p in self._parameters.items():
+            local = ordered.gradients[name].view(p.to_local().shape)
+            p.grad = DTensor.from_local(local, p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
         return norm
 
     @torch.no_grad()

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Set
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from mmcot_ds.parallel.backend import (
     set_lr,
 )
 from mmcot_ds.parallel.context import ProcessContext
+from mmcot_ds.parallel.cut_free import CutFreeAdamW
+from mmcot_ds.parallel.ordered import OrderedSum
 
 
 def _import_deepspeed(context: ProcessContext) -> Any:
@@ -36,6 +39,8 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if CutFreeAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
+        supported.append(CutFreeAdamW)
     return deepspeed
 
 
@@ -68,26 +73,44 @@ class ZeroBackend(Backend):
         for unit in policy.units if self._stage == 3 else ():
             deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
             unit.register_forward_pre_hook(_input_requires_grad)
+        self._ordered = OrderedSum(policy, context) if config.ordered_sum else None
+        if self._ordered is not None:
+            for name, parameter in self._parameters.items():  # before DeepSpeed's hooks, which then find no gradient
+                self._ordered.watch(name, parameter)
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
         self._optimizer.register_step_pre_hook(self._prepare_gradients)
         self._optimizer.register_step_post_hook(self._return_gradients)
         self._uses: Set[Use] = frozenset()
+        self._ordered_norm = 0.0
         self._withheld: dict[Tensor, Tensor | None] = {}
         # DeepSpeed makes its masters from the rounded weights.
         for shard in self.shards():
             shard.master.copy_(masters(shard.name).flatten()[shard.start : shard.start + len(shard.master)])
+        if self._ordered is not None:
+            self._ordered.allocate(self.shards())
+            self._places: dict[str, Any] = {
+                name: self._locate(parameter)[:2] for name, parameter in self._parameters.items()
+            }
+            for hook in self._engine.optimizer._leaf_module_hooks if self._stage == 3 else ():
+                hook.remove()  # it would reduce zeros in place of the gradients that it misses
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(last)
         # Through the engine: stage 1 in bfloat16 clears its gradients from a hook on the engine's output.
         return self._engine(*inputs)
 
-    def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss, scale_wrt_gas=False)
+    def backward(self, loss: Tensor, left: int) -> None:
+        with self._ordered.backward_pass(left) if self._ordered else nullcontext():
+            self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self, lr: float, uses: Set[Use]) -> float:
         self._uses = uses
         set_lr(self._optimizer, lr)
+        if self._ordered is not None:
+            self._ordered_norm = self._ordered.clip(self._config.max_grad_norm)
+            self._engine.step()
+            self._ordered.clear()
+            return self._ordered_norm
         self._engine.step()
         return self._norm() if self._engine.was_step_applied() else math.inf
 
@@ -97,12 +120,17 @@ class ZeroBackend(Backend):
 
     def _prepare_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """DeepSpeed shows the optimizer each flat partition once in a step, with its reduced gradient."""
-        factor = self._to_sum * clip_factor(self._norm(), self._config.max_grad_norm)
-        if factor != 1:
-            for group in optimizer.param_groups:
-                for partition in group["params"]:
-                    partition.grad.mul_(factor)
-        for partition in idle_parameters(optimizer, self._uses):
+        partitions = {partition for group in optimizer.param_groups for partition in group["params"]}
+        if self._ordered is not None:
+            for name, (partition, offset) in self._places.items():
+                if partition in partitions:
+                    gradient = self._ordered.gradients[name]
+                    partition.grad[offset : offset + len(gradient)] = gradient
+        elif (factor := self._to_sum * clip_factor(self._norm(), self._config.max_grad_norm)) != 1:
+            for partition in partitions:
+                partition.grad.mul_(factor)
+        # DeepSpeed's own guard against a non-finite gradient doesn't see the ordered sum.
+        for partition in idle_parameters(optimizer, self._uses) if math.isfinite(self._ordered_norm) else partitions:
             self._withheld[partition], partition.grad = partition.grad, None
 
     def _return_gradients(self, *_: Any) -> None:

@@ -147,6 +147,15 @@ def resolve_ds_config(
     return _nest(resolved)
 
 
+def check_ordered_sum(config: Config, ds_config: dict[str, Any], device: str) -> None:
+    offloaded = ds_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
+    if config.trainer.ordered_sum and offloaded and device == "cuda":
+        raise InputError(
+            f"{config.parallel.ds_config}: {ZERO}offload_optimizer can't be used with trainer.ordered_sum on a GPU. "
+            "The CPU would step the weights, and need not round as the GPU does under the other backends."
+        )
+
+
 def read_ds_config(path: str) -> dict[str, Any]:
     """The file's settings by dotted key."""
 

@@ -16,7 +16,7 @@ from mmcot_ds.errors import InputError
 from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.models.sight import Picture
 from mmcot_ds.models.source import ModelSource, check_teacher, open_model
-from mmcot_ds.parallel.zero_config import resolve_ds_config
+from mmcot_ds.parallel.zero_config import check_ordered_sum, resolve_ds_config
 from mmcot_ds.rewards.functions import load_rewards
 from mmcot_ds.training.split import Split
 
@@ -48,6 +48,7 @@ def prepare_job(config: Config, device: torch.device, world_size: int = 1, share
     ds_config = None
     if config.parallel.ds_config is not None:
         ds_config = resolve_ds_config(config, student.width, student.largest_parameter, world_size, shares_gpu)
+        check_ordered_sum(config, ds_config, device.type)
     contents = Contents(config.is_privileged, responses=supervised)
     train = Split(train_rows, contents, [] if supervised else rewards, config, student, teacher)
     held_out = Split(eval_rows, Contents(), rewards, config, student, teacher) if eval_rows else None

@@ -109,6 +109,7 @@ def _provenance(job: Job, context: ProcessContext) -> Provenance:
         if device.type == "cuda"
         else f"cpu {torch.backends.cpu.get_cpu_capability()}",
         "trainer.microbatch_tokens": job.config.trainer.microbatch_tokens,
+        "trainer.ordered_sum": job.config.trainer.ordered_sum,
     }
     return Provenance(provenance.settings(job.config) | contents, environment)
 

@@ -46,20 +46,23 @@ class Tally:
             self._gaps.append((scores.factor_log_probs.detach() - scores.old_factor_log_probs).abs().amax(1))
 
     def combine(self, components: Sequence[Component], context: ProcessContext) -> Metrics:
-        """Over all ranks. Losses are means over the steps, and the rest over the actions."""
+        """Over all ranks. Losses are means over the steps, and the rest over the actions.
+
+        Each micro-batch's sum is shared, and `fsum` rounds only once, so the ranks that they fell to don't matter.
+        """
         gaps = torch.cat(self._gaps) if self._gaps else torch.zeros(0)
-        values = {name: torch.cat(parts).double() for name, parts in self._values.items()}
         own = {
-            "losses": {name: torch.stack(parts).double().sum().item() for name, parts in self._losses.items()},
-            "sums": {name: each.sum().item() for name, each in values.items()},
-            "counts": {name: len(each) for name, each in values.items()},
+            "losses": {name: torch.stack(parts).tolist() for name, parts in self._losses.items()},
+            "sums": {name: torch.stack([x.double().sum() for x in xs]).tolist() for name, xs in self._values.items()},
+            "counts": {name: [sum(map(len, parts))] for name, parts in self._values.items()},
             "gap": gaps.nan_to_num(math.inf, math.inf).max().item() if len(gaps) else 0.0,
             "actions": len(gaps),
         }
         ranks = context.share(own)
 
         def total(kind: str, name: str) -> float:
-            return sum(rank[kind].get(name, 0.0) for rank in ranks)
+            parts = [part for rank in ranks for part in rank[kind].get(name, ())]
+            return math.fsum(parts) if all(map(math.isfinite, parts)) else math.nan
 
         losses = {component: total("losses", component.name) / max(self.steps, 1) for component in components}
         names = sorted({name for rank in ranks for name in rank["sums"]})
@@ -100,10 +103,11 @@ def accumulate(
     scorer: Scorer,
     backend: Backend,
     tally: Tally,
+    world_size: int,
 ) -> None:
     """Leaves the gradient of the whole step's loss in the backend."""
-    for number, work in enumerate(rounds, 1):
-        forward = partial(backend.forward, last=number == len(rounds))
+    for number, work in enumerate(rounds):
+        forward = partial(backend.forward, last=number + 1 == len(rounds))
         scores = scorer.score(forward, work.trajectories or [_FILLER], work.lessons, work.reference)
-        backend.backward(loss_of(scores, work, plan, components, tally))
+        backend.backward(loss_of(scores, work, plan, components, tally), len(plan.micro_batches) - number * world_size)
     tally.steps += 1

@@ -2,12 +2,15 @@
 
 import math
 import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from mmcot_ds.artifacts.checkpoints import Checkpoint
 from mmcot_ds.data.order import choose_rows
+from mmcot_ds.kernels.foreign import repeatable
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.objectives.components import build_components
 from mmcot_ds.parallel.backend import Backend, Masters
@@ -60,13 +63,14 @@ class Trainer:
         context: ProcessContext,
         checkpoint: Checkpoint | None = None,
         phases: Phases | None = None,
+        shard: Callable[[Policy, Masters, Job, ProcessContext], Backend] | None = None,
     ) -> None:
         """Shards the student, starting from `checkpoint` if given, and otherwise from the weights as loaded."""
         self.job, self.context, config = job, context, job.config
         self.phases = phases or Phases(context)
         loaded: dict[str, Tensor] = {name: parameter.data for name, parameter in models.student.named_parameters()}
-        replica = models.student.replica()
-        self.backend = _shard(models.student, checkpoint.master if checkpoint else loaded.__getitem__, job, context)
+        replica, masters = models.student.replica(), checkpoint.master if checkpoint else loaded.__getitem__
+        self.backend = (shard or _shard)(models.student, masters, job, context)
         self.sampler = Sampler(replica, self.backend, config.rollout, job.protocol, context)
         self.scorer = Scorer(job.protocol, config, context.device)
         self.components = build_components(config)
@@ -132,18 +136,24 @@ class Trainer:
             lr = learning_rate(config.trainer, number, config.run.updates * len(steps))
             if not rounds:  # no parameter was used, and momentum and decay must not move them
                 continue
-            with self.phases("forward_backward"):
-                accumulate(plan, rounds, self.components, self.scorer, self.backend, tally)
+            with self.phases("forward_backward"), self._same_backward():
+                accumulate(plan, rounds, self.components, self.scorer, self.backend, tally, self.context.world_size)
             with self.phases("step"):
                 norms.append(self.backend.step(lr, plan.uses))
                 if isinstance(self.teacher, teachers.MovingAverage) and math.isfinite(norms[-1]):
                     self.teacher.follow()
-        return tally.combine(self.components, self.context) | {
+        with self._same_backward():
+            measured = tally.combine(self.components, self.context)
+        return measured | {
             "grad_norm": statistics.fmean(norms) if norms else 0.0,
             "learning_rate": lr,
             "micro_batches": sum(len(plan.micro_batches) for plan, _ in steps),
             "skipped_steps": len(steps) - sum(map(math.isfinite, norms)),
         }
+
+    def _same_backward(self) -> AbstractContextManager[None]:
+        """A CPU's backward pass and sums round by the number of threads, which would follow the number of ranks."""
+        return repeatable(self.context.device) if self.job.config.trainer.ordered_sum else nullcontext()
 
     def _teacher(self, models: Models) -> teachers.Teacher | None:
         config = self.job.config.teacher

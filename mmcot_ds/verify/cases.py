@@ -1,7 +1,7 @@
 """The matrix of ways to execute one update."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from mmcot_ds.config.schema import RolloutConfig
@@ -19,10 +19,11 @@ class Case:
     slots: int
     cuda_graphs: bool
     threads: int | None  # on a CPU
+    ordered: bool = False  # whether it is several updates under the ordered sum
 
     @property
     def name(self) -> str:
-        return f"{self.backend}-x{self.world_size}-{self.mode}"
+        return f"{self.backend}-x{self.world_size}-{self.mode}{'-ordered' * self.ordered}"
 
     @property
     def settings(self) -> dict[str, object]:
@@ -52,3 +53,13 @@ def matrix(
         threads = None if on_gpu else 2 if world_size == 1 and turn % 2 else 1
         cases.append(Case(backend, world_size, mode, slots, on_gpu and turn % 3 > 0, threads))
     return cases
+
+
+def ordered_cases(cases: Sequence[Case]) -> list[Case]:
+    """One for each backend and world size, in a mode that changes from one to the next."""
+    modes = list(dict.fromkeys(case.mode for case in cases))
+    return [
+        replace(case, ordered=True)
+        for case in cases
+        if case.mode == modes[(BACKENDS.index(case.backend) + case.world_size) % len(modes)]
+    ]

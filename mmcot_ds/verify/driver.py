@@ -22,14 +22,21 @@ from mmcot_ds.parallel.launcher import launch
 from mmcot_ds.parallel.zero_config import ZERO, read_ds_config
 from mmcot_ds.training.job import Job, prepare_job
 from mmcot_ds.verify import reward
-from mmcot_ds.verify.cases import BACKENDS, MODES, Case, matrix
+from mmcot_ds.verify.cases import BACKENDS, MODES, Case, matrix, ordered_cases
 from mmcot_ds.verify.compare import check, gradient_tolerance, load_result
+from mmcot_ds.verify.history import first_difference, run_history
 from mmcot_ds.verify.table import print_report
 from mmcot_ds.verify.workers import RESULT, run_case, run_reference
 
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "numpy")
+_DEFAULT_UPDATES = 3  # for a job that has the ordered sum on
+# One step on the backend's own reduction, whose gradient can be read back from AdamW's first moment.
+_RAW_GRADIENT = {
+    "trainer.ordered_sum": False, "trainer.steps_per_batch": 1, "trainer.passes": 1, "trainer.betas": [0, 0.999],
+    "trainer.max_grad_norm": 0,
+}  # fmt: skip
 
 
 def verify(
@@ -38,24 +45,65 @@ def verify(
     backends: Sequence[str] | None = None,
     world_sizes: Sequence[int] | None = None,
     modes: Sequence[str] | None = None,
+    updates: int | None = None,
 ) -> bool:
+    """`updates` adds that many under the ordered sum, for each backend and world size."""
     (output / "report.json").unlink(missing_ok=True)  # an earlier verdict must not outlive a failure to reach one
     if config.uses("sft"):
         raise InputError("The verifier compares samples, and SFT draws none. Give it a GRPO or OPD config.")
     device = choose_device(config.parallel)
     sizes = _world_sizes(world_sizes, config, device)
     cases = matrix(backends or BACKENDS, sizes, modes or MODES, config.rollout, device.type == "cuda")
-    job = _for_verification(prepare_job(config, device, max(sizes)))
-    config = job.config
+    updates = updates or (_DEFAULT_UPDATES if config.trainer.ordered_sum else None)
+    job = prepare_job(override(config, {"trainer.ordered_sum": updates is not None}), device, max(sizes))
+    # The user's rewards may be flaky, or leave no gradient.
+    rewards = {"reward.functions": [f"{reward.__file__}:scrambled"], "reward.weights": None, "routing.threshold": 0.5}
+    job = replace(job, config=override(job.config, rewards | {"data.eval": None}))
     environment = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}
     environment |= {name: version(name) for name in _LIBRARIES}
-    inputs = _inputs_key(job, environment)
+    report: dict[str, Any] = {"passed": False, **environment, "dtype": job.config.model.dtype}
+    report |= _one_update(_Runs(job, _RAW_GRADIENT, environment, output), cases)
+    if updates is not None:
+        report["ordered"] = _history(_Runs(job, {"run.updates": updates}, environment, output), ordered_cases(cases))
+    report["passed"] = all(case["passed"] for part in (report, report.get("ordered")) if part for case in part["cases"])
+    write_atomically(output / "report.json", json.dumps(report, indent=2))
+    print_report(report)
+    print(f"The full report is in {output / 'report.json'}")
+    return report["passed"]
 
-    reference = output / "cases" / "reference"
-    plain = override(config, {"parallel.ds_config": None, "rollout.cuda_graphs": False})
-    threads = 1 if device.type == "cpu" else None
-    if failure := _ensure(reference, inputs, partial(run_reference, plain, reference), 1, threads):
-        raise InputError(f"The plain reference process failed. {failure}")
+
+class _Runs:
+    """Runs the job, with some changes, in a plain process and under each case."""
+
+    def __init__(self, job: Job, changes: dict[str, Any], environment: dict[str, str], output: Path) -> None:
+        self.config, self._output = override(job.config, changes), output
+        self._inputs = _inputs_key(replace(job, config=self.config), environment)
+        self._threads = 1 if environment["device"] == "cpu" else None
+
+    def plain(self, name: str, worker: Callable[[Config, Path], None]) -> Path:
+        config = override(self.config, {"parallel.ds_config": None, "rollout.cuda_graphs": False})
+        folder = self._output / "cases" / name
+        if failure := _ensure(folder, self._inputs, partial(worker, config, folder), 1, self._threads):
+            raise InputError(f"The plain reference process failed. {failure}")
+        return folder
+
+    def each(
+        self, cases: list[Case], worker: Callable[[Config, Path], None], judge: Callable[[Case, Path], dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        results = []
+        for number, case in enumerate(cases, 1):
+            folder = self._output / "cases" / case.name
+            settings = case.settings | {"parallel.ds_config": _ds_config(case, self.config, self._output)}
+            logger.info("[%d/%d] %s", number, len(cases), case.name)
+            action = partial(worker, override(self.config, settings), folder)
+            failure = _ensure(folder, self._inputs, action, case.world_size, case.threads)
+            result = {"passed": False, "failures": [failure]} if failure else judge(case, folder)
+            results.append({"name": case.name, **asdict(case), **result})
+        return results
+
+
+def _one_update(runs: _Runs, cases: list[Case]) -> dict[str, Any]:
+    reference = runs.plain("reference", run_reference)
     expected = load_result(reference)
     if not 0 < expected["grad_norm"] < float("inf"):
         raise InputError(
@@ -63,35 +111,23 @@ def verify(
             "GRPO needs groups of samples that differ, and OPD a teacher that differs from the student and, under "
             "routing by verdict, samples that are not truncated."
         )
-    results = []
-    for number, case in enumerate(cases, 1):
-        folder = output / "cases" / case.name
-        settings = case.settings | {"parallel.ds_config": _ds_config(case, config, output)}
-        action = partial(run_case, override(config, settings), folder, reference)
-        logger.info("[%d/%d] %s", number, len(cases), case.name)
-        failure = _ensure(folder, inputs, action, case.world_size, case.threads)
-        tolerance = gradient_tolerance(config.model.dtype, case)
-        result = {"passed": False, "failures": [failure]} if failure else check(folder, reference, tolerance)
-        results.append({"name": case.name, **asdict(case), **result})
-    report: dict[str, Any] = {
-        "passed": all(result["passed"] for result in results),
-        **environment,
-        "dtype": config.model.dtype,
-        "reference": expected,
-        "cases": results,
-    }
-    write_atomically(output / "report.json", json.dumps(report, indent=2))
-    print_report(report)
-    print(f"The full report is in {output / 'report.json'}")
-    return report["passed"]
+
+    def judge(case: Case, folder: Path) -> dict[str, Any]:
+        return check(folder, reference, gradient_tolerance(runs.config.model.dtype, case))
+
+    return {"reference": expected, "cases": runs.each(cases, partial(run_case, reference), judge)}
 
 
-def _for_verification(job: Job) -> Job:
-    """The user's job, changed so that its gradient is not zero and can be read back from the optimizer."""
-    reward_only = {"reward.functions": [f"{reward.__file__}:scrambled"], "reward.weights": None}
-    one_step = {"routing.threshold": 0.5, "trainer.steps_per_batch": 1, "trainer.passes": 1}
-    changes = {"trainer.betas": [0, 0.999], "trainer.max_grad_norm": 0, "data.eval": None}
-    return replace(job, config=override(job.config, reward_only | one_step | changes))
+def _history(runs: _Runs, cases: list[Case]) -> dict[str, Any]:
+    expected = json.loads((runs.plain("reference-ordered", partial(run_history, plain=True)) / RESULT).read_text())
+
+    def judge(case: Case, folder: Path) -> dict[str, Any]:
+        result = json.loads((folder / RESULT).read_text())
+        failure = first_difference(expected["updates"], result.pop("updates"))
+        return result | {"passed": failure is None, "failures": [failure] if failure else []}
+
+    results = runs.each(cases, run_history, judge)
+    return {"updates": len(expected.pop("updates")), "reference": expected, "cases": results}
 
 
 def _world_sizes(asked: Sequence[int] | None, config: Config, device: torch.device) -> Sequence[int]:
@@ -114,7 +150,7 @@ def _ds_config(case: Case, config: Config, output: Path) -> str | None:
     if settings.get(ZERO + "stage") != stage:
         settings = {ZERO + "stage": stage}
     # These restate settings that the verifier changes. They have been checked against the user's values already.
-    restated = ("gradient_clipping", "optimizer.params.betas", "train_batch_size")
+    restated = ("gradient_clipping", "optimizer.params.betas", "scheduler.params.total_num_steps", "train_batch_size")
     kept = {key: value for key, value in settings.items() if key not in restated}
     path = output / "cases" / f"{case.backend}.json"
     write_atomically(path, json.dumps(kept))

@@ -44,11 +44,25 @@ def print_report(report: dict[str, Any]) -> None:
             figures = [_producers(case["producers"]), images, case["sha256"][:12], *errors, *_cost(case)]
         table.add_row(case["name"], str(case["slots"]), setting, *figures, "ok" if case["passed"] else "FAILED")
     Console(width=_WIDTH, highlight=False, markup=False).print(table)
-    for case in report["cases"]:
+    cases = report["cases"]
+    if ordered := report.get("ordered"):
+        _print_ordered(ordered)
+        cases = cases + ordered["cases"]
+    for case in cases:
         for failure in case["failures"]:
             print(f"FAILED {case['name']}: {failure}")
-    agreeing = sum(case["passed"] for case in report["cases"])
-    print(f"{'PASSED' if report['passed'] else 'FAILED'}: {agreeing} of {len(report['cases'])} cases agree.")
+    agreeing = sum(case["passed"] for case in cases)
+    print(f"{'PASSED' if report['passed'] else 'FAILED'}: {agreeing} of {len(cases)} cases agree.")
+
+
+def _print_ordered(part: dict[str, Any]) -> None:
+    headings = (f"{part['updates']} update(s) under the ordered sum", "SHA-256", "seconds", "peak GiB", "")
+    table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+    table.add_row("plain process", part["reference"]["sha256"][:12], *_cost(part["reference"]), "")
+    for case in part["cases"]:
+        figures = [case["sha256"][:12], *_cost(case)] if "sha256" in case else [""] * 3
+        table.add_row(case["name"], *figures, "ok" if case["passed"] else "FAILED")
+    Console(width=_WIDTH, highlight=False, markup=False).print(table)
 
 
 def _cost(result: dict[str, Any]) -> list[str]:

@@ -38,7 +38,7 @@ GRADIENTS = "gradients.safetensors"
 RESULT = "result.json"
 
 
-def _wake_adapters(policy: Policy) -> None:
+def wake_adapters(policy: Policy) -> None:
     """A new adapter's B is zero, which would hide any fault in its forward pass and in A's gradient."""
     for name, parameter in policy.named_parameters():
         if ".lora_B." in name:
@@ -51,7 +51,7 @@ def run_reference(config: Config, folder: Path) -> None:
     job = prepare_job(config, device)
     models = load_models(job, device)
     policy, components, batch = models.student, build_components(config), training_batch(job, 1)
-    _wake_adapters(policy)
+    wake_adapters(policy)
     start = time.perf_counter()
     for parameter in policy.parameters():
         parameter.data = parameter.data.to(device, policy.dtype, copy=True)
@@ -86,11 +86,11 @@ def run_reference(config: Config, folder: Path) -> None:
     write_atomically(folder / RESULT, json.dumps(result))
 
 
-def run_case(config: Config, folder: Path, reference: Path) -> None:
+def run_case(reference: Path, config: Config, folder: Path) -> None:
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         models = load_models(job, context.device)
-        _wake_adapters(models.student)
+        wake_adapters(models.student)
         conditional = models.student.needs()
         trainer = Trainer(job, models, context)
         before = {s.name: s.master.clone().cpu() for s in trainer.backend.shards() if s.name in conditional}
