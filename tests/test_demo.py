@@ -1,4 +1,4 @@
-"""The demo, cut to a few updates. docs/measurements.md has what it reaches in full."""
+"""The demo, cut to a few updates. docs/performance.md has what it reaches in full."""
 
 import json
 
