@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from mmcot_ds.config.loader import load_config
     from mmcot_ds.errors import InputError
     from mmcot_ds.training.run import train
-    from mmcot_ds.trajectory import ImageBlock, TextBlock, Trajectory
+    from mmcot_ds.trajectory import FlowBlock, ImageBlock, TextBlock, Trajectory
 
 __version__ = "0.1.0"
-__all__ = ["ImageBlock", "InputError", "TextBlock", "Trajectory", "load_config", "load_rollouts", "train"]
+__all__ = ["FlowBlock", "ImageBlock", "InputError", "TextBlock", "Trajectory", "load_config", "load_rollouts", "train"]
 
 _HOMES = {
+    "FlowBlock": "trajectory",
     "ImageBlock": "trajectory",
     "InputError": "errors",
     "TextBlock": "trajectory",

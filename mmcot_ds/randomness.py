@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+Address = tuple[int | str, ...]
 
 
 def _key(*address: int | str) -> int:
@@ -15,6 +18,12 @@ def _key(*address: int | str) -> int:
 def uniforms(count: int, *address: int | str) -> NDArray[np.float64]:
     """The first `count` numbers in [0, 1) at this address: Philox, keyed by the address and counted from zero."""
     return (np.random.Philox(key=_key(*address)).random_raw(count) >> np.uint64(11)) * 2.0**-53
+
+
+def normals(shape: Sequence[int], *address: int | str) -> torch.Tensor:
+    """Standard normal float32 values, on the CPU."""
+    generator = np.random.Generator(np.random.Philox(key=_key(*address)))
+    return torch.from_numpy(generator.standard_normal(tuple(shape), np.float32))
 
 
 def generator_for(*address: int | str) -> torch.Generator:

@@ -41,8 +41,21 @@ class ImageBlock:
     old_factor_log_probs: Tensor  # [positions, factors] float32
 
 
-Block = TextBlock | ImageBlock
-_BLOCK_KINDS: dict[str, type[Block]] = {"text": TextBlock, "image": ImageBlock}
+@dataclass(frozen=True, eq=False)
+class FlowBlock:
+    """An image made by flow matching. Its actions are the steps of a window; its tokens are forced."""
+
+    token_ids: Tensor  # [tokens] int64: the places in which it is fed back, if it is
+    times: Tensor  # [steps + 1] float32
+    states: Tensor  # [steps + 1, latent tokens, 64] float32: the latent at each of those times
+    old_log_probs: Tensor  # [steps] float32
+    latent: Tensor  # [latent tokens, 64] float32: at time 0
+    pixels: Tensor  # [height, width, 3] uint8
+    context_latent: Tensor  # [tokens, 64] float32: the pixels encoded again, as fed back; empty if they were not
+
+
+Block = TextBlock | ImageBlock | FlowBlock
+_BLOCK_KINDS: dict[str, type[Block]] = {"text": TextBlock, "image": ImageBlock, "flow": FlowBlock}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +83,18 @@ class Trajectory:
         return [block for block in self.blocks if isinstance(block, ImageBlock)]
 
     @property
+    def flows(self) -> list[FlowBlock]:
+        return [block for block in self.blocks if isinstance(block, FlowBlock)]
+
+    @property
+    def drawn(self) -> int:
+        """How many images, of either kind."""
+        return sum(not isinstance(block, TextBlock) for block in self.blocks)
+
+    @property
     def text_blocks_after_images(self) -> list[tuple[TextBlock, int]]:
         """Each text block, and how many images were drawn before it."""
-        drawn = accumulate(isinstance(block, ImageBlock) for block in self.blocks)
+        drawn = accumulate(not isinstance(block, TextBlock) for block in self.blocks)
         return [(block, int(n)) for block, n in zip(self.blocks, drawn, strict=True) if isinstance(block, TextBlock)]
 
     @property
@@ -83,7 +105,8 @@ class Trajectory:
     @property
     def actions(self) -> dict[str, int]:
         """How many were sampled, in each modality."""
-        return {"text": len(self.text_positions), "image": sum(len(image.codes) for image in self.images)}
+        image = sum(len(image.codes) for image in self.images) + sum(len(flow.old_log_probs) for flow in self.flows)
+        return {"text": len(self.text_positions), "image": image}
 
     @property
     def valid(self) -> bool:
@@ -145,11 +168,15 @@ Groups = list[list[Trajectory]]
 def draws(trajectory: Trajectory) -> dict[str, Tensor]:
     """Everything that is promised to be bit-identical."""
     names = ("input_ids", "text_old_log_probs", "sampled_visual_codes", "visual_old_factor_log_probs")
-    return {name: getattr(trajectory, name) for name in names}
+    return {name: getattr(trajectory, name) for name in names} | {
+        f"flows[{number}].{field.name}": getattr(flow, field.name)
+        for number, flow in enumerate(trajectory.flows)
+        for field in fields(flow)
+    }
 
 
 def digest(trajectory: Trajectory) -> str:
-    """SHA-256 of the bytes of the trajectory's ids, visual codes and old log-probs."""
+    """SHA-256 of the bytes of the trajectory's ids, visual codes, latents and old log-probs."""
     sha = hashlib.sha256()
     for name, tensor in draws(trajectory).items():
         sha.update(f"{name}{list(tensor.shape)}".encode())

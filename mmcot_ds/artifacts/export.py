@@ -1,4 +1,4 @@
-"""Writes a run's latest float32 weights as a transformers model, or as a PEFT adapter for a LoRA run."""
+"""Writes a run's latest float32 weights as a transformers model, a PEFT adapter, or in BAGEL's layout."""
 
 import shutil
 from pathlib import Path
@@ -7,6 +7,8 @@ from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.errors import InputError
 from mmcot_ds.models import codes
+from mmcot_ds.models.bagel.family import save_published
+from mmcot_ds.models.bagel.protocol import FlowProtocol
 from mmcot_ds.models.loading import trainable_network
 from mmcot_ds.models.source import open_model
 
@@ -19,7 +21,7 @@ def export(run_dir: Path, target: Path) -> int:
     config, checkpoint = run.config(), checkpoints.require_latest(run)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--to: '{target}' exists and is not an empty folder.")
-    source = open_model(config.model.path, "model.path", config.model)
+    source = open_model(config.model.path, "model.path", config.model, config.rollout)
     network, saver = trainable_network(source, config.model, config.run.seed)
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     checkpoint.check_fits({name: list(parameter.shape) for name, parameter in trained.items()})
@@ -29,7 +31,11 @@ def export(run_dir: Path, target: Path) -> int:
     if source.attached is not None:  # in files of their own, so that transformers finds nothing unexpected
         codes.save_attached(getattr(network, codes.ATTACHED), source.attached, target)
         delattr(network, codes.ATTACHED)
-    if saver is network:
+    if isinstance(source.protocol, FlowProtocol):  # no other program could load an adapter for it
+        for layer in (module for module in network.modules() if hasattr(module, "lora_A")):
+            layer.float()
+        save_published(network if saver is network else saver.merge_and_unload(), source.files, target)
+    elif saver is network:
         network.float().save_pretrained(target)  # frozen weights are widened too, since a folder has one dtype
     else:
         saver.save_pretrained(target, save_embedding_layers=source.attached is not None)

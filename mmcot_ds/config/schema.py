@@ -3,8 +3,10 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from mmcot_ds.config.bagel import BagelConfig, FlowConfig
+from mmcot_ds.config.base import Beta, Count, Listed, Names, NonNegative, Positive, Section, Size, Text
 from mmcot_ds.config.template import placeholders
 from mmcot_ds.errors import suggest
 
@@ -17,23 +19,6 @@ LOSS_COMPONENTS = tuple(
     for modality in MODALITIES
 )
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-def _listed(value: object) -> object:
-    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
-
-
-Count = Annotated[int, Field(ge=0)]
-Size = Annotated[int, Field(ge=1)]
-NonNegative = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class RunConfig(Section):
@@ -89,6 +74,7 @@ class ModelConfig(Section):
     lora: LoraConfig = LoraConfig()
     vision: VisionConfig = VisionConfig()
     codec: CodecConfig = CodecConfig()
+    bagel: BagelConfig = BagelConfig()
 
     @model_validator(mode="after")
     def _an_adapter_can_hold_it(self) -> Self:
@@ -167,6 +153,7 @@ class RolloutConfig(Section):
     cuda_graphs: bool = True
     release_memory: bool = False
     force_caps: bool = False
+    flow: FlowConfig = FlowConfig()
 
     @model_validator(mode="after")
     def _images_are_allowed(self) -> Self:
@@ -203,7 +190,7 @@ class JudgeConfig(Section):
 
 class RewardConfig(Section):
     functions: Names = ()
-    weights: Annotated[tuple[float, ...], BeforeValidator(_listed)] | None = None
+    weights: Annotated[tuple[float, ...], Listed] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
     timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600
     concurrency: Size = 16
@@ -232,6 +219,7 @@ class GrpoConfig(Section):
     clip_high: NonNegative = 0.2
     image_clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
     image_clip_high: NonNegative = 0.2
+    flow_clip: Annotated[NonNegative, Field(le=1)] = 1e-4
     cispo_cap: Annotated[float, Field(ge=1)] = 5.0
     scale_by_std: bool = True
     std_eps: Positive = 1e-4

@@ -41,6 +41,9 @@ def check_trainable(config: Config) -> None:
         "teacher.template names {sibling}, which needs rollout.samples of 2 or more.": (
             "sibling" in wanted and config.rollout.samples < 2
         ),
+        "GRPO on flow steps needs them to be random: raise rollout.flow.noise, or give grpo's image components no "
+        "weight.": not config.rollout.flow.noise
+        and any(name.startswith("grpo/") and name.endswith("/image") for name in config.components),
         "grpo.kl_weight is set, but no grpo component has a weight.": config.grpo.kl_weight and not config.uses("grpo"),
         f"trainer.steps_per_batch is more than the batch's {samples} samples.": config.trainer.steps_per_batch
         > samples,

@@ -16,7 +16,8 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import track
 
-from mmcot_ds.config.schema import Config
+from mmcot_ds.config.schema import Config, DataConfig
+from mmcot_ds.data.blocks import BlockEncoder
 from mmcot_ds.data.images import ImageFile, decode, digest_of
 from mmcot_ds.data.packed import COLUMNS, FORMAT, PackedSplit
 from mmcot_ds.data.privileged import privileged_turns
@@ -25,6 +26,7 @@ from mmcot_ds.data.records import RecordWriter
 from mmcot_ds.data.rows import Row, fingerprint
 from mmcot_ds.data.turns import Turn, completion_parts, images_of, prompt_turns
 from mmcot_ds.errors import InputError
+from mmcot_ds.models.bagel.protocol import FlowProtocol
 from mmcot_ds.models.sight import TowerSight
 from mmcot_ds.models.source import ModelSource
 from mmcot_ds.text_files import user_cache
@@ -40,6 +42,12 @@ class Contents:
 
     privileged: bool = False
     responses: bool = False
+
+
+def encoder_for(model: ModelSource, config: DataConfig) -> Encoder | BlockEncoder:
+    if isinstance(model.protocol, FlowProtocol):
+        return BlockEncoder(model.tokenizer, model.protocol, config)
+    return Encoder(model, config)
 
 
 def open_split(rows: list[Row], contents: Contents, model: ModelSource, config: Config) -> PackedSplit:
@@ -96,7 +104,7 @@ def _key(rows: list[Row], contents: Contents, model: ModelSource, config: Config
 class _Builder:
     def __init__(self, folder: Path, contents: Contents, model: ModelSource, config: Config) -> None:
         self._folder, self._contents, self._model, self._config = folder, contents, model, config
-        self._encoder = Encoder(model, config.data)
+        self._encoder = encoder_for(model, config.data)
         self._writers = {name: RecordWriter(folder, name) for name in (*COLUMNS, "images")}
         self._images: list[dict[str, Any]] = []
         self._numbers: dict[str, int] = {}
@@ -108,11 +116,12 @@ class _Builder:
             for row in track(rows, "preparing data", console=console, transient=True, disable=not console.is_terminal):
                 for column, turns in _columns(row, self._contents, self._config):
                     numbers = [self._add_image(file, column) for file in images_of(turns)]
+                    expansions = [self._images[number]["text"] for number in numbers]
                     if column == "responses":
-                        self._write(column, numbers, self._encoder.response(turns[0].parts, row.origin))
+                        self._write(column, numbers, self._encoder.response(turns[0].parts, row.origin, expansions))
                         continue
                     shown = row if column == "prompts" else replace(row, origin=f"{row.origin}, for the teacher")
-                    waiting.append((column, numbers, Draft(shown, turns, [self._images[n]["text"] for n in numbers])))
+                    waiting.append((column, numbers, Draft(shown, turns, expansions)))
                 if len(waiting) >= _ROWS_AT_ONCE or row is rows[-1]:
                     for (column, numbers, _), ids in zip(
                         waiting, self._encoder.prompts([draft for *_, draft in waiting]), strict=True
@@ -133,7 +142,8 @@ class _Builder:
 
     def _add_image(self, file: ImageFile, column: str) -> int:
         """A tower's input is kept as the file that it came from, which is far smaller."""
-        sight, codec, drawn = self._model.sight, self._model.codec, column == "responses"
+        sight, codec = self._model.sight, self._model.codec
+        drawn = column == "responses" and not isinstance(self._model.protocol, FlowProtocol)  # as codes
         if drawn and codec is None:
             raise InputError(f"{file} is in a completion, and the model can't draw. Set model.codec.name.")
         if sight is None:

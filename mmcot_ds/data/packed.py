@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
+from mmcot_ds.data.blocks import demonstrated_blocks
 from mmcot_ds.data.images import decode
 from mmcot_ds.data.records import Records
+from mmcot_ds.models.bagel.protocol import FlowProtocol
 from mmcot_ds.models.sight import Patches, Picture, TowerSight
 from mmcot_ds.models.source import ModelSource
+from mmcot_ds.randomness import Address
 from mmcot_ds.trajectory import Block, Prompt, TextBlock, Trajectory
 
 FORMAT = 1
@@ -53,11 +57,16 @@ class PackedSplit:
             assert codec is not None
             codes = torch.from_numpy(self._records["images"][number].view("<i4").astype(np.int64))
             codes = codes.view(codec.positions, codec.factors)
-        return Picture(key, tuple(self.images[number]["grid"]), codes, partial(self._patches, number))
+        grid = tuple(self.images[number]["grid"])
+        return Picture(key, grid, codes, partial(self._patches, number), partial(self._image, number))
 
-    def demonstration(self, row: int, group: int) -> Trajectory:
-        """The row's completion as if it had been sampled, with log-probs of zero."""
+    def demonstration(self, row: int, group: int, address: Address, device: torch.device) -> Trajectory:
+        """The row's completion as if it had been sampled, with log-probs of zero. `address` is of any noise."""
         prompt, response, drawing = self.prompt(row), self.prompt(row, "responses"), self._model.protocol.drawing
+        if isinstance(protocol := self._model.protocol, FlowProtocol):
+            pictures = [self.picture(key) for key in response.images]
+            flows = demonstrated_blocks(response.ids, pictures, protocol, (*address, group), device)
+            return Trajectory(row, group, 0, prompt.ids, tuple(flows), "eos", prompt.images)
         blocks: list[Block] = []
         rest = response.ids
         for key in response.images:
@@ -71,4 +80,7 @@ class PackedSplit:
 
     def _patches(self, number: int) -> list[Patches]:
         assert isinstance(self._model.sight, TowerSight)
-        return self._model.sight.patches(decode(self._records["images"][number].tobytes()))
+        return self._model.sight.patches(self._image(number))
+
+    def _image(self, number: int) -> Image.Image:
+        return decode(self._records["images"][number].tobytes())

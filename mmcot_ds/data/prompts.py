@@ -39,7 +39,7 @@ class Encoder:
         special = not self._templated or (self._typed and not texts[0].startswith(self._tokenizer.bos_token or ""))
         return self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
 
-    def response(self, parts: Sequence[Part], origin: str) -> list[int]:
+    def response(self, parts: Sequence[Part], origin: str, expansions: Sequence[str]) -> list[int]:
         """With the end-of-sequence token, and each image as the model would draw it."""
         drawing, ids, text = self._protocol.drawing, [], ""
         reserved = {*self._protocol.forbidden, *self._protocol.stop_tokens, *([drawing.begin] if drawing else [])}

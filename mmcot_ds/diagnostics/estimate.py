@@ -3,9 +3,9 @@
 import torch
 
 from mmcot_ds.kernels.vocabulary import CHUNK_ROWS
+from mmcot_ds.models.bagel.protocol import FlowProtocol
 from mmcot_ds.models.loading import count_parameters
 from mmcot_ds.parallel.context import choose_device
-from mmcot_ds.rollout.script import longest_response
 from mmcot_ds.training.job import Job
 
 
@@ -24,10 +24,13 @@ def estimate_memory(job: Job, world_size: int) -> dict[str, float]:
         copies += trained + frozen
     averaged = trained if own_teacher and config.teacher.weights == "average" else 0
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    longest, response = max(job.train.prompt_lengths), longest_response(rollout, job.protocol)
+    longest, response = max(job.train.prompt_lengths), job.protocol.longest_response(rollout)
     lanes, slots = 1 + (rollout.guidance != 1), min(rollout.slots, -(-rollout.prompts * rollout.samples // world_size))
     cached = lanes * (slots * response + min(slots, rollout.prompts) * longest)
-    tokens = lanes * max(config.trainer.microbatch_tokens, longest + response)
+    noised = 0
+    if isinstance(job.protocol, FlowProtocol):
+        noised = rollout.max_images * rollout.flow.window * rollout.flow.contexts * job.protocol.most_latents
+    tokens = lanes * max(config.trainer.microbatch_tokens, longest + response + noised)
     in_layer = (
         3 * text.intermediate_size
         + 4 * text.hidden_size

@@ -90,14 +90,15 @@ def _rollouts(run: RunDirectory, config: Config) -> dict[str, Any]:
     samples = [trajectory for folder in folders for trajectory in read_folder(folder)]
     routes = [row["route"] for folder in folders for row in read_verdicts(folder)]
     texts = [block for t in samples for block, _ in t.text_blocks_after_images]
+    sizes = [len(i.codes) for t in samples for i in t.images] + [len(i.latent) for t in samples for i in t.flows]
     return {
         "samples": len(samples),
         "valid": sum(t.valid for t in samples),
         "awaiting_verdict": max(0, len(samples) - len(routes)),
         "routed_to_privileged_teacher": sum(wants_privilege(route, config) for route in routes),
-        "most_images": max((len(t.images) for t in samples), default=0),
+        "most_images": max((t.drawn for t in samples), default=0),
         "longest_text_block": max((len(block.token_ids) for block in texts), default=0),
-        "largest_image_positions": max((len(image.codes) for t in samples for image in t.images), default=0),
+        "largest_image_positions": max(sizes, default=0),
         "longest_prompt": max((t.prompt_length for t in samples), default=0),
         "stop_reasons": dict(Counter(t.stop_reason for t in samples)),
     }

@@ -26,15 +26,20 @@ class AttentionLayout:
     derived: dict[Any, Any]  # index arithmetic that a kernel works out once and keeps for the other layers
 
     @classmethod
-    def causal(cls, tables: Sequence[Tensor], queries: Sequence[int], device: torch.device) -> "AttentionLayout":
-        """Sequence s has `queries[s]` queries, which stand at the last entries of `tables[s]`."""
+    def causal(
+        cls, tables: Sequence[Tensor], queries: Sequence[int], device: torch.device, ahead: Tensor | int = 0
+    ) -> "AttentionLayout":
+        """Sequence s has `queries[s]` queries, which stand at the last entries of `tables[s]`.
+
+        `ahead` is how many entries beyond its own each query sees.
+        """
         lengths = [len(table) for table in tables]
         last_visible = [torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True)]
         return cls(
             query_starts=torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
             table_starts=torch.tensor([0, *accumulate(lengths[:-1])], dtype=torch.int32, device=device),
             tables=torch.cat(list(tables)).to(device, torch.int32),
-            last_visible=torch.cat(last_visible).to(device, torch.int32),
+            last_visible=(torch.cat(last_visible) + ahead).to(device, torch.int32),
             max_queries=max(queries),
             max_keys=max(lengths),
             derived={},

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.models import decoder
 from mmcot_ds.models.codes import ATTACHED, AttachedCodes, Codes
 from mmcot_ds.models.families.base import Family
@@ -29,19 +28,8 @@ class CausalLM(Policy):
         text, config = self._decoder, network.config.get_text_config()
         axes = family.rotary_axes(config, len(text.rotary_emb.inv_freq))
         self.register_buffer("_axes", torch.tensor(axes), persistent=False)
-        ours = [text, self.lm_head, *(self._codes.inputs + self._codes.outputs if self._codes else ())]
-        linears = [module for part in ours for module in part.modules() if isinstance(module, nn.Linear)]
-        self.shapes = KernelShapes(
-            linears=frozenset((module.out_features, module.in_features) for module in linears),
-            norms=frozenset(len(p) for name, p in text.named_parameters() if name.endswith("norm.weight")),
-            layers=len(text.layers),
-            heads=config.num_attention_heads,
-            key_heads=config.num_key_value_heads,
-            head_dim=text.layers[0].self_attn.head_dim,
-            head_rows=self.lm_head.out_features,
-            vocabulary=vocabulary,
-            code_size=self._codes.size if self._codes else 0,
-        )
+        others = [self.lm_head, *(self._codes.inputs + self._codes.outputs if self._codes else ())]
+        self.shapes = decoder.kernel_shapes(text, others, config, vocabulary, self._codes.size if self._codes else 0)
         for layer in text.layers:
             decoder.install_layer(layer)
         decoder.install(text.embed_tokens, decoder.embed)

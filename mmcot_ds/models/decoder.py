@@ -3,10 +3,11 @@
 Its functions are installed as the `forward` of transformers' and PEFT's modules, which keep the weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.kernels.vocabulary import LogitReducer, reduce_logits
 from mmcot_ds.models.packing import TokenBatch
 
@@ -30,8 +32,8 @@ def install(module: nn.Module, forward: Callable[..., Tensor]) -> None:
     module.forward = MethodType(forward, module)
 
 
-def install_layer(layer: nn.Module) -> None:
-    install(layer, _layer)
+def install_layer(layer: nn.Module, body: Callable[..., Tensor] | None = None) -> None:
+    install(layer, partial(_layer, body or _layer_body))
     for module in layer.modules():
         if hasattr(module, "lora_A"):
             install(module, _lora)
@@ -72,26 +74,52 @@ def _base_layer(module: Any, x: Tensor) -> Tensor:
     return module.base_layer(x)
 
 
-def _layer(layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
+def _layer(body: Callable[..., Tensor], layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
     # Checkpointing inside the layer's call keeps the recomputation away from the backends' gathering hooks.
     if inputs.recompute and torch.is_grad_enabled():
-        return checkpoint(_layer_body, layer, x, inputs, use_reentrant=False, preserve_rng_state=False)
-    return _layer_body(layer, x, inputs)
+        return checkpoint(body, layer, x, inputs, use_reentrant=False, preserve_rng_state=False)
+    return body(layer, x, inputs)
 
 
 def _layer_body(layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
-    x = x + _attend(layer.self_attn, layer.input_layernorm(x), inputs)
-    mlp, normed = layer.mlp, layer.post_attention_layernorm(x)
-    return x + mlp.down_proj(ops.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed)))
+    heads = project(layer, x)
+    return finish(layer, x, attend(layer.self_attn.layer_idx, *heads, inputs))
 
 
-def _attend(attention: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
-    projections = (attention.q_proj, attention.k_proj, attention.v_proj)
-    q, k, v = (project(x).unflatten(1, (-1, attention.head_dim)) for project in projections)
+def project(layer: Any, x: Tensor, suffix: str = "") -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values. `suffix` chooses an expert, in a layer that has a second set of weights."""
+    attention, normed = layer.self_attn, getattr(layer, f"input_layernorm{suffix}")(x)
+    q, k, v = (getattr(attention, f"{n}_proj{suffix}")(normed).unflatten(1, (-1, attention.head_dim)) for n in "qkv")
     if hasattr(attention, "q_norm"):
-        q, k = attention.q_norm(q), attention.k_norm(k)
+        q, k = getattr(attention, f"q_norm{suffix}")(q), getattr(attention, f"k_norm{suffix}")(k)
+    return q, k, v
+
+
+def attend(depth: int, q: Tensor, k: Tensor, v: Tensor, inputs: LayerInputs) -> Tensor:
     q, k = ops.rotate(q, inputs.cos, inputs.sin), ops.rotate(k, inputs.cos, inputs.sin)
     batch = inputs.batch
     if batch.cache is not None and batch.cache_rows is not None:
-        k, v = batch.cache.write(attention.layer_idx, batch.cache_rows, k, v)
-    return attention.o_proj(ops.attention(q, k, v, batch.layout).flatten(1))
+        k, v = batch.cache.write(depth, batch.cache_rows, k, v)
+    return ops.attention(q, k, v, batch.layout).flatten(1)
+
+
+def finish(layer: Any, x: Tensor, attended: Tensor, suffix: str = "") -> Tensor:
+    x = x + getattr(layer.self_attn, f"o_proj{suffix}")(attended)
+    mlp, normed = getattr(layer, f"mlp{suffix}"), getattr(layer, f"post_attention_layernorm{suffix}")(x)
+    return x + mlp.down_proj(ops.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed)))
+
+
+def kernel_shapes(text: Any, others: Sequence[nn.Module], config: Any, vocabulary: int, code_size: int) -> KernelShapes:
+    """`others` are the text head, and then any further modules that compute on our kernels."""
+    linears = [module for part in (text, *others) for module in part.modules() if isinstance(module, nn.Linear)]
+    return KernelShapes(
+        linears=frozenset((module.out_features, module.in_features) for module in linears),
+        norms=frozenset(len(p) for name, p in text.named_parameters() if name.endswith("norm.weight")),
+        layers=len(text.layers),
+        heads=config.num_attention_heads,
+        key_heads=config.num_key_value_heads,
+        head_dim=text.layers[0].self_attn.head_dim,
+        head_rows=cast(nn.Linear, others[0]).out_features,
+        vocabulary=vocabulary,
+        code_size=code_size,
+    )

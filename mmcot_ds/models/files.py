@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import SafetensorError, safe_open
+
 from mmcot_ds.errors import InputError
 
 
@@ -31,6 +34,17 @@ class ModelFiles:
         index = None if self.find("model.safetensors") else self.find("model.safetensors.index.json")
         names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
         return [self.require(name, "Only safetensors are read.") for name in names]
+
+    def stored_dtype(self) -> torch.dtype:
+        """Read from the files, since config.json may name a narrower dtype than they hold."""
+        found = set()
+        for path in self.weights():
+            try:
+                with safe_open(path, "pt") as file:
+                    found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            except SafetensorError as error:
+                raise InputError(f"{self.setting}: '{path}' is damaged: {error}") from None
+        return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
     def image_processor(self, name: str) -> Any:
         """Always one of the PIL kind: the others need torchvision, and resize to other values."""

@@ -6,14 +6,14 @@ from a row of its own, and the first of them needs no special case, in training 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from mmcot_ds.kernels.layout import AttentionLayout
-from mmcot_ds.models.protocol import PLACE, TOKEN, TokenProtocol
-from mmcot_ds.models.sight import Picture
+from mmcot_ds.models.protocol import TOKEN, TokenProtocol
+from mmcot_ds.models.sight import Filler, Latents, Picture
 from mmcot_ds.trajectory import Trajectory
 
 
@@ -28,6 +28,7 @@ class TokenBatch:
     layout: AttentionLayout
     pictures: Sequence[Picture] = ()  # for the vision tower, in order
     picture_rows: Tensor | None = None
+    latents: Sequence[Latents] = ()  # in order
     # Without a cache, the batch's own keys are the pool that the layout refers to.
     cache: KeyStore | None = None
     cache_rows: Tensor | None = None  # [tokens]
@@ -38,62 +39,70 @@ class Queries:
     """Which rows of a batch predict something."""
 
     text: Tensor
-    codes: Tensor
+    codes: Tensor  # or, for a model that draws by flow matching, velocities
     unconditional: Tensor | None = None  # under guidance, the partner of each row in `codes`
     guidance: float = 1.0
 
 
-def token_batch(
-    rows: Sequence[Tensor],
-    tables: Sequence[Tensor],
-    pictures: Sequence[Picture],
-    protocol: TokenProtocol,
-    device: torch.device,
-) -> TokenBatch:
-    """Each run of `rows` stands at the end of its table."""
-    flat, held = torch.cat(list(rows)), None
-    if pictures:
-        held = ((flat[:, TOKEN] == protocol.picture_token) & (flat[:, PLACE] < 0)).nonzero()[:, 0].to(device)
-    return TokenBatch(flat.to(device), AttentionLayout.causal(tables, list(map(len, rows)), device), pictures, held)
+class Run(NamedTuple):
+    """Input rows that stand at the end of their table of keys."""
+
+    rows: Tensor
+    table: Tensor
+    fillers: Sequence[Filler] = ()
+
+    @property
+    def own_keys(self) -> Tensor:
+        return self.table[len(self.table) - len(self.rows) :]
+
+
+def token_batch(runs: Sequence[Run], protocol: TokenProtocol, device: torch.device) -> TokenBatch:
+    flat, fillers = torch.cat([run.rows for run in runs]), [filler for run in runs for filler in run.fillers]
+    pictures, latents = [f for f in fillers if isinstance(f, Picture)], [f for f in fillers if isinstance(f, Latents)]
+    held = protocol.held_by_pictures(flat).nonzero()[:, 0].to(device) if pictures else None
+    tables, lengths = [run.table for run in runs], [len(run.rows) for run in runs]
+    layout = AttentionLayout.causal(tables, lengths, device, protocol.sees_ahead(flat))
+    return TokenBatch(flat.to(device), layout, pictures, held, latents)
+
+
+class Packer:
+    """Collects runs whose pool of keys is the batch itself."""
+
+    def __init__(self) -> None:
+        self.runs: list[Run] = []
+        self._size = 0
+
+    def append(self, rows: Tensor, prefix: Tensor, fillers: Sequence[Filler] = ()) -> Tensor:
+        """`prefix` is the table of what the rows follow. Returns theirs."""
+        table = torch.cat([prefix, torch.arange(self._size, self._size + len(rows))])
+        if len(rows):
+            self.runs.append(Run(rows, table, fillers))
+            self._size += len(rows)
+        return table
 
 
 def pack(
     trajectories: Sequence[Trajectory], protocol: TokenProtocol, guidance: float, device: torch.device
 ) -> tuple[TokenBatch, Queries]:
     """Queries are in the trajectories' order. Without any code, one row stands in, so that the code head still runs."""
-    sequences, drawing = list(trajectories), protocol.drawing
+    sequences, drawing, packer = list(trajectories), protocol.drawing, Packer()
     if guidance != 1 and drawing is not None:
         sequences += [t.after(drawing.blanked(t.prompt)) for t in trajectories if t.images]
-    runs: list[Tensor] = []
-    tables: list[Tensor] = []
-    pictures: list[Picture] = []
-    size = 0
-
-    def append(rows: Tensor, prefix: Tensor) -> Tensor:
-        nonlocal size
-        table = torch.cat([prefix, torch.arange(size, size + len(rows))])
-        if len(rows):
-            runs.append(rows)
-            tables.append(table)
-            size += len(rows)
-        return table
-
     prompts = {key: protocol.prompt_rows(prompt) for key, prompt in {t.prompt.key: t.prompt for t in sequences}.items()}
     opening = _shared_opening([rows for rows, _ in prompts.values()], protocol)
-    root, prefixes, places = append(opening, torch.arange(0)), {}, []
+    root, prefixes, places = packer.append(opening, torch.arange(0)), {}, []
     for sequence in sequences:
         rows, shown = prompts[key := sequence.prompt.key]
         if key not in prefixes:
-            prefixes[key] = append(rows[len(opening) : -1], root)
-            pictures += shown
-        places.append(append(torch.cat([rows[-1:], protocol.response_rows(sequence, rows)[:-1]]), prefixes[key]))
+            prefixes[key] = packer.append(rows[len(opening) : -1], root, shown)
+        places.append(packer.append(torch.cat([rows[-1:], protocol.response_rows(sequence, rows)[:-1]]), prefixes[key]))
     text = [table[t.text_positions - 1] for t, table in zip(trajectories, places, strict=False)]
     codes = [table[t.code_positions - 1] for t, table in zip(sequences, places, strict=True) if t.images]
     queries = Queries(torch.cat(text).to(device), torch.cat(codes or [torch.tensor([0])]).to(device))
     if guidance != 1:  # the stand-in is its own partner
         conditional, unconditional = queries.codes.chunk(2) if codes else (queries.codes, queries.codes)
         queries = replace(queries, codes=conditional, unconditional=unconditional, guidance=guidance)
-    return token_batch(runs, tables, pictures, protocol, device), queries
+    return token_batch(packer.runs, protocol, device), queries
 
 
 def _shared_opening(prompts: Sequence[Tensor], protocol: TokenProtocol) -> Tensor:

@@ -4,13 +4,14 @@ A response is text, or text that ends with `begin`, then an image's `placeholder
 samples `begin` like any token. The placeholders carry the sampled codes; they and `end` are forced.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from mmcot_ds.models.sight import Picture
+from mmcot_ds.config.schema import RolloutConfig
+from mmcot_ds.models.sight import Filler, Picture
 from mmcot_ds.trajectory import ImageBlock, Prompt, Trajectory
 
 # The logit of an illegal token. Its probability is exactly 0, and unlike -inf it leaves every divergence finite.
@@ -58,6 +59,28 @@ class TokenProtocol:
     def factors(self) -> int:
         return 0 if self.drawing is None else self.drawing.factors
 
+    @property
+    def placeholders(self) -> tuple[int, ...]:
+        """The tokens that stand for parts of a prompt's images."""
+        return () if self.picture_token is None else (self.picture_token,)
+
+    def longest_response(self, config: RolloutConfig) -> int:
+        image = 0 if self.drawing is None else self.drawing.positions + 1
+        return config.max_text_tokens + config.max_images * (image + config.max_text_tokens)
+
+    def may_draw(self, trajectory: Trajectory, config: RolloutConfig) -> list[bool]:
+        """For each sampled text token, whether an image could have been opened in its place."""
+        blocks = trajectory.text_blocks_after_images
+        return [drawn < config.max_images for block, drawn in blocks for _ in range(len(block.token_ids))]
+
+    def held_by_pictures(self, rows: Tensor) -> Tensor:
+        """Which input rows a vision tower fills."""
+        return (rows[:, TOKEN] == self.picture_token) & (rows[:, PLACE] < 0)
+
+    def sees_ahead(self, rows: Tensor) -> Tensor | int:
+        """How many later tokens each input row attends to."""
+        return 0
+
     def mask(self, logits: Tensor, may_draw: Tensor) -> Tensor:
         """Text logits with the illegal tokens taken out: the one mask of sampling, training, teacher and reference."""
         if not self.forbidden:
@@ -69,8 +92,8 @@ class TokenProtocol:
             logits[:, self.drawing.begin].masked_fill_(~may_draw, MASKED)
         return logits
 
-    def prompt_rows(self, prompt: Prompt) -> tuple[Tensor, list[Picture]]:
-        """The input rows, and the pictures that a vision tower is to fill their placeholders with."""
+    def prompt_rows(self, prompt: Prompt) -> tuple[Tensor, Sequence[Filler]]:
+        """The input rows, and what is to fill their placeholders."""
         rows, pictures = self._rows(prompt.ids, 0), [self.gallery(key) for key in prompt.images]
         if not pictures or self.picture_token is None:
             return rows, []

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -24,6 +25,17 @@ class Picture:
     grid: Grid
     codes: Tensor | None  # for a model without a tower
     patches: Callable[[], list[Patches]]  # for one with a tower
+    image: Callable[[], Image.Image]
+
+
+class Latents(NamedTuple):
+    """An image in a VAE's space, as the input of a model that draws by flow matching."""
+
+    values: Callable[[torch.device], Tensor]  # [tokens, channels] float32
+    time: float  # 0 if it is clean, and 1 if it is noise
+
+
+Filler = Picture | Latents  # of placeholders
 
 
 class Sight(ABC):

@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from mmcot_ds import toy
-from mmcot_ds.config.schema import CodecConfig, ModelConfig, VisionConfig
+from mmcot_ds.config.bagel import PATCH_GRID
+from mmcot_ds.config.base import Section
+from mmcot_ds.config.schema import CodecConfig, ModelConfig, RolloutConfig
 from mmcot_ds.errors import InputError
 from mmcot_ds.models import codes
+from mmcot_ds.models.bagel import family as bagel
+from mmcot_ds.models.bagel.protocol import FlowProtocol
 from mmcot_ds.models.codec import Codec, build_codec
 from mmcot_ds.models.families import FAMILIES, Family
 from mmcot_ds.models.files import ModelFiles
 from mmcot_ds.models.protocol import Drawing, TokenProtocol
 from mmcot_ds.models.sight import CodeSight, Sight
+
+_OF_BAGEL = (bagel.TEXT_CONFIG, bagel.VISION_CONFIG)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,14 @@ class ModelSource:
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.config.model_type]
+        return bagel.BagelFamily() if isinstance(self.protocol, FlowProtocol) else FAMILIES[self.config.model_type]
+
+    @property
+    def drawing_identity(self) -> str | None:
+        """Of what turns codes or latents into images. None for a model that can't draw."""
+        if isinstance(self.protocol, FlowProtocol):
+            return self.protocol.autoencoder.identity
+        return self.codec and self.codec.identity
 
     @property
     def width(self) -> int:
@@ -41,6 +54,7 @@ class ModelSource:
         text, vision = self.config.get_text_config(), getattr(self.config, "vision_config", None)
         queries = text.num_attention_heads * (getattr(text, "head_dim", None) or 0)
         drawn = max(self.codec.factors * self.codec.size, self.codec.positions) if self.codec else 0
+        drawn = PATCH_GRID**2 if isinstance(self.protocol, FlowProtocol) else drawn
         rows = max(text.vocab_size, len(self.tokenizer), text.intermediate_size, self.width, queries, drawn)
         return max(self.width * rows, 16 * vision.hidden_size * max(vision.hidden_size, self.width) if vision else 0)
 
@@ -54,15 +68,18 @@ class ModelSource:
         return max(text.max_position_embeddings, int(stretched))
 
 
-def open_model(path: str, setting: str, model: ModelConfig | None = None) -> ModelSource:
+def open_model(
+    path: str, setting: str, model: ModelConfig | None = None, rollout: RolloutConfig | None = None
+) -> ModelSource:
     """`model` is the student's settings. A teacher's images are prepared like the student's, but it gains no codec."""
     files = ModelFiles(setting, _locate(path, setting))
+    model, rollout, is_student = model or ModelConfig(path=path), rollout or RolloutConfig(), setting == "model.path"
+    if _is_bagel(files):
+        return _open_bagel(files, model, rollout)
     config, raw = _read_config(files)
     family, tokenizer = FAMILIES[config.model_type], _read_tokenizer(files, multimodal=bool(raw.get("vision_config")))
-    vision, is_student = model.vision if model else VisionConfig(), setting == "model.path"
-    for key, value in vision.model_dump(exclude_defaults=True).items():
-        if is_student and key not in family.vision_settings:
-            raise InputError(f"model.vision.{key}={value} doesn't apply to the architecture '{config.model_type}'.")
+    if is_student:
+        _refuse_unread(config.model_type, family, model, {"model.bagel.": model.bagel, "rollout.flow.": rollout.flow})
     declared, generation = [tokenizer.eos_token_id, raw.get("eos_token_id")], _generation_config(files)
     declared.append(generation.eos_token_id)
     stop_tokens = {i for ids in declared if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
@@ -72,8 +89,32 @@ def open_model(path: str, setting: str, model: ModelConfig | None = None) -> Mod
         vocabulary, frozenset(stop_tokens), tuple(token for token in placeholders if token < vocabulary),
         picture_token=placeholders[0] if placeholders else None, grid_positions=family.grid_positions,
     )  # fmt: skip
-    source = ModelSource(files, config, tokenizer, protocol, family.sight(files, config, tokenizer, vision))
-    return _with_codec(source, model.codec if model else CodecConfig(), is_student, generation)
+    source = ModelSource(files, config, tokenizer, protocol, family.sight(files, config, tokenizer, model.vision))
+    return _with_codec(source, model.codec, is_student, generation)
+
+
+def _is_bagel(files: ModelFiles) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # what is wrong with the name is said later
+        return any(map(files.find, _OF_BAGEL))
+    return False
+
+
+def _open_bagel(files: ModelFiles, model: ModelConfig, rollout: RolloutConfig) -> ModelSource:
+    if files.setting == "model.path":
+        for_codes = RolloutConfig().model_copy(update=rollout.model_dump(include={"guidance", "image_temperature"}))
+        _refuse_unread("bagel", bagel.BagelFamily(), model, {"model.codec.": model.codec, "rollout.": for_codes})
+    architecture = bagel.read_architecture(files)
+    tokenizer = _read_tokenizer(files, multimodal=False, config=architecture.text_config)
+    protocol = bagel.flow_protocol(files, architecture, tokenizer, model.bagel, rollout)
+    return ModelSource(files, architecture, tokenizer, protocol, bagel.BagelSight(model.bagel, rollout))
+
+
+def _refuse_unread(architecture: str, family: Family, model: ModelConfig, unread: dict[str, Section]) -> None:
+    """`unread` are the sections, by prefix, in which nothing may be set."""
+    for prefix, section in (unread | {"model.vision.": model.vision}).items():
+        for key, value in section.model_dump(exclude_defaults=True).items():
+            if section is not model.vision or key not in family.vision_settings:
+                raise InputError(f"{prefix}{key}={value} doesn't apply to the architecture '{architecture}'.")
 
 
 def _locate(path: str, setting: str) -> str:
@@ -81,7 +122,7 @@ def _locate(path: str, setting: str) -> str:
         return str(toy.model_folder())
     if not (path.startswith(("/", ".", "~")) or Path(path).exists()):
         return path
-    if not (Path(path).expanduser() / "config.json").is_file():
+    if not any((Path(path).expanduser() / name).is_file() for name in ("config.json", *_OF_BAGEL)):
         raise InputError(f"{setting}: '{path}' is not a model folder: it has no config.json.")
     return str(Path(path).expanduser())
 
@@ -94,8 +135,11 @@ def _read_config(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
         raw, _ = PretrainedConfig.get_config_dict(files.location)
     except (OSError, ValueError) as error:
         raise InputError(f"{subject} is not a model folder, and can't be had from the hub: {error}") from None
+    if raw.get("model_type") == "bagel":
+        files.require(bagel.TEXT_CONFIG)
     if raw.get("model_type") not in FAMILIES:
-        raise InputError(f"{subject} has the architecture '{raw.get('model_type')}'. Supported: {', '.join(FAMILIES)}.")
+        known = ", ".join([*FAMILIES, "bagel"])
+        raise InputError(f"{subject} has the architecture '{raw.get('model_type')}'. Supported: {known}.")
     config = AutoConfig.from_pretrained(files.location)
     feature = "quantised weights" if raw.get("quantization_config") else FAMILIES[config.model_type].unsupported(config)
     if feature:
@@ -103,11 +147,11 @@ def _read_config(files: ModelFiles) -> tuple[Any, dict[str, Any]]:
     return config, raw
 
 
-def _read_tokenizer(files: ModelFiles, multimodal: bool) -> Any:
+def _read_tokenizer(files: ModelFiles, multimodal: bool, config: Any = None) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(files.location)
+        tokenizer = AutoTokenizer.from_pretrained(files.location, config=config)
     except (OSError, ValueError) as error:
         raise InputError(f"{files.setting}: can't load the tokenizer of '{files.location}': {error}") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when it finds no files
@@ -165,6 +209,9 @@ def _attached_codec(files: ModelFiles, asked: CodecConfig, is_student: bool) -> 
 
 def check_teacher(student: ModelSource, teacher: ModelSource) -> None:
     """The teacher scores the student's very ids and codes, so each must mean the same to both."""
+    is_bagel = any(isinstance(source.protocol, FlowProtocol) for source in (student, teacher))
+    if is_bagel and student.drawing_identity != teacher.drawing_identity:
+        raise InputError("teacher.path: if either of student and teacher is a BAGEL, both must be, with the same VAE.")
     if student.codec is not None and (teacher.codec is None or teacher.codec.identity != student.codec.identity):
         raise InputError("teacher.path: the student has an image codec, and the teacher must have the same.")
     ids, found = list(range(student.protocol.vocabulary)), teacher.protocol.vocabulary
@@ -184,5 +231,5 @@ def check_teacher_sees(student: ModelSource, teacher: ModelSource) -> None:
     assert student.sight is not None
     if teacher.sight is None:
         raise InputError("teacher.path: the data has images, and the teacher can't see them.")
-    if teacher.family is not student.family or teacher.sight.identity != student.sight.identity:
+    if type(teacher.family) is not type(student.family) or teacher.sight.identity != student.sight.identity:
         raise InputError("teacher.path: the teacher must have the student's architecture and image processor.")

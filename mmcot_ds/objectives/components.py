@@ -81,8 +81,8 @@ class Grpo(Component):
         )
         statistics = {"clip_ratio/region_mean": clipped}
         if config.kl_weight:
-            assert scores.reference_log_probs is not None
-            kl = grpo.reference_kl(scores.log_probs, scores.reference_log_probs)
+            kl = scores.reference_kl
+            assert kl is not None
             losses, statistics["kl"] = losses + config.kl_weight * kl, kl.detach()
         if config.variant in grpo.SEQUENCE_MEANS:
             losses = losses / scores.spread(scores.lengths)

@@ -33,9 +33,9 @@ def policy_loss(
     ratio = log_ratio.exp()
     if config.variant == "cispo":
         return -ratio.detach().clamp(max=config.cispo_cap) * advantages * scores.log_probs, ratio > config.cispo_cap
-    low, high = (
-        (config.clip_low, config.clip_high) if modality == "text" else (config.image_clip_low, config.image_clip_high)
-    )
+    low, high = config.clip_low, config.clip_high
+    if modality == "image":
+        low, high = [config.flow_clip] * 2 if scores.is_flow else [config.image_clip_low, config.image_clip_high]
     plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
     is_clipped = clipped < plain
     return -torch.where(is_clipped, clipped, plain), is_clipped

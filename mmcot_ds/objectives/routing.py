@@ -27,6 +27,12 @@ class Outcome:
     advantage: float | None
     route: Route
     teaching: Teaching | None  # None where the teacher should be privileged, but there is nothing to show it
+    noised_tokens: int = 0  # that training computes beside the response, for its flow steps
+
+    @property
+    def cost(self) -> int:
+        """In rows of a micro-batch, without the prompt."""
+        return self.response_length + self.noised_tokens
 
     @property
     def key(self) -> tuple[int, int]:

@@ -9,7 +9,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scores:
-    """A row for each action of a micro-batch in one modality, in order. An action is a token, or an image position."""
+    """A row for each action of a micro-batch in one modality, in order.
+
+    An action is a token, a position of an image's codes, or a flow step.
+    """
 
     lengths: list[int]  # the actions of each trajectory
     factor_log_probs: Tensor  # [actions, factors]; text has one factor
@@ -17,7 +20,8 @@ class Scores:
     entropies: Tensor
     distillation: Tensor  # the loss towards the teacher, and zero where none was asked
     divergences: Tensor  # likewise, before any clip and without a gradient
-    reference_log_probs: Tensor | None
+    reference_kl: Tensor | None
+    is_flow: bool = False
 
     @property
     def log_probs(self) -> Tensor:

@@ -1,6 +1,7 @@
 """Stored trajectories as text and pictures, with the teacher's disagreement on each token."""
 
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from mmcot_ds.data.images import data_url, decode, digest_of
 from mmcot_ds.data.rows import Row, read_rows
 from mmcot_ds.data.turns import prompt_turns
 from mmcot_ds.errors import InputError
+from mmcot_ds.models.bagel.protocol import image_of
 from mmcot_ds.models.source import ModelSource, open_model
-from mmcot_ds.trajectory import ImageBlock, Trajectory
+from mmcot_ds.trajectory import FlowBlock, TextBlock, Trajectory
 
 GROUPS, SAMPLES = 4, 4  # shown of each update
 _LONGEST_SIDE = 384
@@ -42,7 +44,7 @@ class Samples:
         self._rows: list[Row] = []
         self._limit = config.data.max_image_pixels
         try:
-            self._model = open_model(config.model.path, "model.path", config.model)
+            self._model = open_model(config.model.path, "model.path", config.model, config.rollout)
         except InputError as error:
             self.notes.append(f"Responses are shown as stored text, without images or shading. {error}")
         try:
@@ -74,8 +76,8 @@ class Samples:
             self.notes.append(str(error))
         if self._model is None:
             return pieces
-        held = self._model.protocol.picture_token
-        return [*pieces, Piece(self._model.tokenizer.decode([i for i in t.prompt_ids.tolist() if i != held]))]
+        held = self._model.protocol.placeholders
+        return [*pieces, Piece(self._model.tokenizer.decode([i for i in t.prompt_ids.tolist() if i not in held]))]
 
     def _response(self, t: Trajectory, verdict: dict[str, Any], divergences: dict[str, list[float]]) -> list[Piece]:
         if self._model is None:
@@ -83,15 +85,17 @@ class Samples:
         codec, pieces = self._model.codec, []
         remaining = {modality: iter(divergences.get(modality, ())) for modality in ("text", "image")}
         for block in t.blocks:
-            if isinstance(block, ImageBlock) and codec is not None:
-                values = [x for _ in block.codes if (x := next(remaining["image"], None)) is not None]
-                pieces.append(
-                    Piece("", _embedded(codec.decode(block.codes)), sum(values) / len(values) if values else None)
-                )
+            if isinstance(block, TextBlock):
+                texts = self._spell(block.token_ids.tolist())
+                pieces += [Piece(text, "", next(remaining["text"], None)) for text in texts]
+                continue
+            if isinstance(block, FlowBlock):
+                image, actions = image_of(block), len(block.old_log_probs)
             else:
-                pieces += [
-                    Piece(text, "", next(remaining["text"], None)) for text in self._spell(block.token_ids.tolist())
-                ]
+                assert codec is not None
+                image, actions = codec.decode(block.codes), len(block.codes)
+            values = list(islice(remaining["image"], actions))
+            pieces.append(Piece("", _embedded(image), sum(values) / len(values) if values else None))
         return pieces
 
     def _spell(self, ids: list[int]) -> list[str]:

@@ -15,6 +15,7 @@ from mmcot_ds.data.rows import Row
 from mmcot_ds.data.schemas import IMAGE_MARK
 from mmcot_ds.data.turns import images_of, prompt_turns
 from mmcot_ds.errors import InputError
+from mmcot_ds.models.bagel.protocol import image_of
 from mmcot_ds.models.codec import Codec
 from mmcot_ds.objectives.routing import Route, is_correct, route_of
 from mmcot_ds.rewards.calling import Task, call_all
@@ -45,12 +46,14 @@ class Judge:
         threshold: float = 1.0,
         codec: Codec | None = None,
         config: RewardConfig | None = None,
+        draws: bool = False,
     ) -> None:
         for function in functions:
             function.check(rows)
         self._functions, self._tokenizer, self._rows = functions, tokenizer, rows
         self._threshold, self._codec, self._config = threshold, codec, config or RewardConfig()
         self._sees = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
+        self._draws = draws
         self._columns = sorted({name for row in rows for name in row.columns})
 
     @property
@@ -90,7 +93,9 @@ class Judge:
         return [decode(file.read(), file) for file in images_of(prompt_turns(self._rows[trajectory.prompt_index]))]
 
     def _drawn(self, trajectory: Trajectory) -> list[Image.Image]:
-        return [self._codec.decode(image.codes) for image in trajectory.images] if self._codec else []
+        if self._codec is None:
+            return [image_of(block) for block in trajectory.flows]
+        return [self._codec.decode(image.codes) for image in trajectory.images]
 
     def _text(self, trajectory: Trajectory) -> str:
         return "".join(
@@ -103,7 +108,7 @@ class Judge:
         images = {}
         if any(function.wants("prompt_images", self._sees) for function in self._functions):
             images["prompt_images"] = [self._shown(group[0])] * len(group)
-        if any(function.wants("completion_images", self._codec is not None) for function in self._functions):
+        if any(function.wants("completion_images", self._draws) for function in self._functions):
             images["completion_images"] = [self._drawn(trajectory) for trajectory in group]
         return images
 

@@ -13,6 +13,7 @@ class Capacity(NamedTuple):
     prompts: int
     prompt_tokens: int
     response_tokens: int
+    scratch_tokens: int  # for noised blocks, whose keys no later pass reads
 
 
 class KVCache:
@@ -21,7 +22,8 @@ class KVCache:
         self._responses_start = capacity.prompts * capacity.prompt_tokens
         # One more slot, of one row, takes the rows that pad a batch to the size of a CUDA graph.
         self.idle_slot = capacity.slots
-        rows = self._responses_start + capacity.slots * capacity.response_tokens + 1
+        self.scratch_start = self._responses_start + capacity.slots * capacity.response_tokens
+        rows = self.scratch_start + capacity.scratch_tokens + 1
         shape = (policy.shapes.layers, 2, rows, policy.shapes.key_heads, policy.shapes.head_dim)
         self._pools = torch.zeros(shape, dtype=policy.dtype, device=device)
         # Where the key at each position of each slot's sequence lies.

@@ -1,8 +1,8 @@
-"""The two things that the engine asks of the model: store prompts, and draw the next step of each running sample."""
+"""What the engine asks of the model: store rows, draw the next step of each running sample, and denoise images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,14 +11,16 @@ from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.sampling import sample
-from mmcot_ds.models.packing import Queries, TokenBatch, token_batch
+from mmcot_ds.models.bagel.protocol import Branch
+from mmcot_ds.models.packing import Queries, Run, TokenBatch, token_batch
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.models.protocol import TokenProtocol
-from mmcot_ds.models.sight import Picture
+from mmcot_ds.models.protocol import PLACE, TokenProtocol
 from mmcot_ds.rollout.cache import KVCache
 from mmcot_ds.rollout.script import Draw, Feed
 
 PREFILL_TOKENS = 8192  # in one forward, unless a single prompt is longer
+
+T = TypeVar("T")
 
 
 class DecodeInput(NamedTuple):
@@ -48,14 +50,35 @@ class Decoder:
         self._graphs: dict[int, _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle() if config.cuda_graphs and device.type == "cuda" else None
 
-    def prefill(self, prompts: Sequence[tuple[Tensor, Tensor, list[Picture]]]) -> None:
-        """Computes each (input rows, cache rows, pictures) and stores its keys."""
-        prompts = [prompt for prompt in prompts if len(prompt[0])]
-        at_once = max(1, PREFILL_TOKENS // self.cache.capacity.prompt_tokens)
-        for start in range(0, len(prompts), at_once):
-            rows, tables, shown = zip(*prompts[start : start + at_once], strict=True)
-            batch = token_batch(rows, tables, [p for each in shown for p in each], self._protocol, self._device)
-            self._policy.hidden_states(replace(batch, cache=self.cache, cache_rows=torch.cat(tables).to(self._device)))
+    def prefill(self, runs: Sequence[Run]) -> None:
+        """Computes the runs, whose tables are of the cache, and stores their keys."""
+        for lot in _lots([run for run in runs if len(run.rows)], lambda run: len(run.rows), PREFILL_TOKENS):
+            self._policy.hidden_states(self._batch(lot))
+
+    def extend(self, branches: Sequence[tuple[int, Branch]]) -> None:
+        """Adds each branch to the sequence in its slot."""
+        tables = self.cache.tables.cpu().long()
+        self.prefill([Run(b.rows, tables[slot, : b.start + len(b.rows)], b.fillers) for slot, b in branches])
+
+    def denoise(self, branches: Sequence[tuple[int, Branch]]) -> list[Tensor]:
+        """The velocity of each branch off the sequence in its slot."""
+        tables, velocities = self.cache.tables.cpu().long(), []
+        for lot in _lots(branches, lambda entry: len(entry[1].rows), self.cache.capacity.scratch_tokens):
+            lengths = [len(branch.rows) for _, branch in lot]
+            scratch = (torch.arange(sum(lengths)) + self.cache.scratch_start).split(lengths)
+            runs = [
+                Run(branch.rows, torch.cat([tables[slot, : branch.start], own]), branch.fillers)
+                for (slot, branch), own in zip(lot, scratch, strict=True)
+            ]
+            noised = [run.rows[:, PLACE] >= 0 for run in runs]
+            rows = torch.cat(noised).nonzero()[:, 0].to(self._device)
+            features = self._policy.features(self._batch(runs), Queries(rows[:0], rows))["image"]
+            velocities += self._policy.heads()["image"](features).split([int(each.sum()) for each in noised])
+        return velocities
+
+    def _batch(self, runs: Sequence[Run]) -> TokenBatch:
+        keys = torch.cat([run.own_keys for run in runs]).to(self._device)
+        return replace(token_batch(runs, self._protocol, self._device), cache=self.cache, cache_rows=keys)
 
     def step(self, samples: Sequence[Sequence[DecodeInput]]) -> list[Draw]:
         """Each sample has an input for each of its lanes.
@@ -118,11 +141,25 @@ class Decoder:
         if config.force_caps:
             tokens = tokens.where(due[:: self._lanes] < 0, due[:: self._lanes])
         columns = _with_log_probs(tokens, log_probs, len(noise))
-        if config.max_images:
+        if config.max_images and protocol.drawing is not None:
             logits = heads["image"](features["image"]).view(noise.numel(), -1)
             log_probs = ops.log_softmax(logits, logits.shape[1], config.image_temperature)
             columns += _with_log_probs(sample(log_probs, noise.flatten()), log_probs, len(noise))
         return torch.cat(columns, dim=1)
+
+
+def _lots(items: Sequence[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """In order, each within the limit unless it is a single item."""
+    lot: list[T] = []
+    room = limit
+    for item in items:
+        if lot and size(item) > room:
+            yield lot
+            lot, room = [], limit
+        lot.append(item)
+        room -= size(item)
+    if lot:
+        yield lot
 
 
 def _with_log_probs(choices: Tensor, log_probs: Tensor, samples: int) -> list[Tensor]:

@@ -2,17 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import RolloutConfig
+from mmcot_ds.models.bagel.protocol import FlowProtocol
+from mmcot_ds.models.packing import Run
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.models.protocol import TokenProtocol
+from mmcot_ds.randomness import Address
+from mmcot_ds.rollout import flow_script
 from mmcot_ds.rollout.cache import Capacity, KVCache
-from mmcot_ds.rollout.decoding import DecodeInput, Decoder
+from mmcot_ds.rollout.decoding import PREFILL_TOKENS, DecodeInput, Decoder
 from mmcot_ds.rollout.scheduling import Schedule
-from mmcot_ds.rollout.script import Address, Feed, Script, longest_response, respond
+from mmcot_ds.rollout.script import Denoise, Extend, Feed, Request, Script, respond
 from mmcot_ds.trajectory import Block, Prompt, StopReason, Trajectory
 
 
@@ -40,18 +45,20 @@ class _Lane:
     last_position: int = 0  # its rotary position, known once the prompt is stored
 
 
-@dataclass
+@dataclass(eq=False)
 class _Sample:
     group: int
     sample: int
     lanes: list[_Lane]
     script: Script
-    feed: Feed
-    steps: int = 0
+    request: Request
+    tokens: int = 0  # in the cache, after the prompt's prefix
+    positions: int = 0  # that those take
 
     def input(self, lane: _Lane) -> DecodeInput:
-        feed = self.feed if self.steps else self.feed._replace(token=lane.last_token)
-        return DecodeInput(lane.slot, len(lane.prompt.ids) - 1 + self.steps, lane.last_position + self.steps, feed)
+        assert isinstance(self.request, Feed)
+        feed = self.request if self.tokens else self.request._replace(token=lane.last_token)
+        return DecodeInput(lane.slot, len(lane.prompt.ids) - 1 + self.tokens, lane.last_position + self.positions, feed)
 
 
 class RolloutEngine:
@@ -83,21 +90,21 @@ class RolloutEngine:
                 self._store_prompts(decoder, stored, running, admitted)
             if not running:
                 return finished
-            draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in running])
-            stepped, running = running, []
-            for sample, draw in zip(stepped, draws, strict=True):
+            for sample, reply in _serve(decoder, running):
                 try:
-                    sample.feed = sample.script.send(draw)
-                    sample.steps += 1
-                    running.append(sample)
+                    sample.request = sample.script.send(reply)
                 except StopIteration as end:
+                    running.remove(sample)
                     finished.append(_trajectory(batch, sample, *end.value))
                     free.append(sample.lanes[0].slot // self._lanes)
 
     def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
         longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows
-        prompts, response = min(slots, len(batch.prompts)), longest_response(self._config, self._protocol)
-        needed = Capacity(slots * self._lanes, prompts * self._lanes, longest, response)
+        prompts, response = min(slots, len(batch.prompts)), self._protocol.longest_response(self._config)
+        scratch = 0
+        if isinstance(self._protocol, FlowProtocol) and self._config.max_images:
+            scratch = max(PREFILL_TOKENS, longest + self._protocol.most_latents + 2)
+        needed = Capacity(slots * self._lanes, prompts * self._lanes, longest, response, scratch)
         if self._decoder is not None:
             needed = Capacity(*map(max, needed, self._decoder.cache.capacity))
         if self._decoder is None or needed != self._decoder.cache.capacity:
@@ -113,7 +120,10 @@ class RolloutEngine:
             prompts.append(drawing.blanked(prompts[0]))
         lanes = [_Lane(slot * self._lanes + i, prompt, int(prompt.ids[-1])) for i, prompt in enumerate(prompts)]
         address, imposed = (*batch.address, group, sample), batch.imposed.get((group, sample), ())
-        script = respond(lanes[0].last_token, self._protocol, self._config, address, imposed)
+        if isinstance(self._protocol, FlowProtocol):
+            script = flow_script.respond(prompts[0], self._protocol, address, self._device)
+        else:
+            script = respond(lanes[0].last_token, self._protocol, self._config, address, imposed)
         return _Sample(group, sample, lanes, script, next(script))
 
     def _store_prompts(
@@ -135,12 +145,34 @@ class RolloutEngine:
             for number, lane in enumerate(sample.lanes):
                 key, length = (sample.group, number), len(lane.prompt.ids) - 1
                 if key not in stored:
-                    rows, pictures = self._protocol.prompt_rows(lane.prompt)
+                    rows, fillers = self._protocol.prompt_rows(lane.prompt)
                     stored[key] = unused.pop(), int(rows[-1, 1])
-                    new.append((rows[:-1], cache.prompt_rows(stored[key][0], length), pictures))
+                    new.append(Run(rows[:-1], cache.prompt_rows(stored[key][0], length), fillers))
                 region, lane.last_position = stored[key]
                 cache.assign(lane.slot, cache.prompt_rows(region, length))
         decoder.prefill(new)
+
+
+def _serve(decoder: Decoder, running: Sequence[_Sample]) -> list[tuple[_Sample, Any]]:
+    """Answers one kind of request. Images wait until no text is being written, and so end together.
+
+    That keeps decode steps few and full, whereas denoising costs the same in any batch.
+    """
+    if extending := [(sample, sample.request.branch) for sample in running if isinstance(sample.request, Extend)]:
+        decoder.extend([(sample.lanes[0].slot, branch) for sample, branch in extending])
+        for sample, branch in extending:
+            sample.tokens += len(branch.rows)
+            sample.positions += int(branch.rows[-1, 1] - branch.rows[0, 1]) + 1
+        return [(sample, None) for sample, _ in extending]
+    if writing := [sample for sample in running if isinstance(sample.request, Feed)]:
+        draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in writing])
+        for sample in writing:
+            sample.tokens += 1
+            sample.positions += 1
+        return list(zip(writing, draws, strict=True))
+    drawing = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
+    velocities = iter(decoder.denoise([(s.lanes[0].slot, branch) for s, branches in drawing for branch in branches]))
+    return [(sample, [next(velocities) for _ in branches]) for sample, branches in drawing]
 
 
 def _trajectory(batch: RolloutBatch, sample: _Sample, blocks: list[Block], reason: StopReason) -> Trajectory:

@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import RolloutConfig
+from mmcot_ds.models.bagel.protocol import Branch
 from mmcot_ds.models.protocol import Drawing, TokenProtocol
-from mmcot_ds.randomness import uniforms
+from mmcot_ds.randomness import Address, uniforms
 from mmcot_ds.trajectory import Block, ImageBlock, StopReason, TextBlock
-
-Address = tuple[int | str, ...]
 
 
 class Feed(NamedTuple):
@@ -33,12 +32,20 @@ class Draw(NamedTuple):
     code_log_probs: list[float]
 
 
-Script = Generator[Feed, Draw, tuple[list[Block], StopReason]]
+class Extend(NamedTuple):
+    """Asks for rows to be added to the sequence at once."""
+
+    branch: Branch
 
 
-def longest_response(config: RolloutConfig, protocol: TokenProtocol) -> int:
-    image = 0 if protocol.drawing is None else protocol.drawing.positions + 1
-    return config.max_text_tokens + config.max_images * (image + config.max_text_tokens)
+class Denoise(NamedTuple):
+    """Asks for the velocity of each branch's noised block. The sequence stays as it is."""
+
+    branches: list[Branch]
+
+
+Request = Feed | Extend | Denoise
+Script = Generator[Request, Any, tuple[list[Block], StopReason]]
 
 
 def respond(
@@ -60,7 +67,7 @@ def respond(
                     due = drawing.begin if drawing and may_draw else min(protocol.stop_tokens, default=-1)
                 token, log_prob, *_ = yield Feed(token, [uniform], may_draw, due=due)
                 tokens.append(token)
-                log_probs.append(_finite(log_prob))
+                log_probs.append(finite(log_prob))
                 ends = token in protocol.stop_tokens or (drawing is not None and token == drawing.begin)
                 if ends and not config.force_caps:
                     break
@@ -82,13 +89,13 @@ def _draw(
     for place in range(drawing.positions):
         draw = yield feed._replace(noise=noise[place])
         codes.append(draw.codes if given is None else given[place])
-        log_probs.append([_finite(value) for value in draw.code_log_probs])
+        log_probs.append([finite(value) for value in draw.code_log_probs])
         feed = Feed(drawing.placeholder, place=place, codes=codes[-1])
     yield feed
     return drawing.block(torch.tensor(codes), torch.tensor(log_probs, dtype=torch.float32), forced)
 
 
-def _finite(log_prob: float) -> float:
+def finite(log_prob: float) -> float:
     if not math.isfinite(log_prob):
         raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
     return log_prob

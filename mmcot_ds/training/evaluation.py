@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.artifacts import rollouts
-from mmcot_ds.config.schema import Config
+from mmcot_ds.config.schema import MODALITIES, Config
 from mmcot_ds.objectives.routing import Outcome
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.rewards.judge import Judge, Verdict
@@ -62,20 +62,25 @@ def evaluate(trainer: Trainer, held_out: Split, part: Path) -> Metrics:
     rollouts.store_verdicts(part, trial.groups, trial.verdicts)
     metrics = trial.metrics
     if trainer.job.teacher is not None:
-        sums = sorted(tuple(entry) for rank in context.share(_divergences(trainer, trial)) for entry in rank)
-        metrics["teacher_kl"], metrics["teacher_kl_stderr"] = mean_and_error(sums)
+        ranks = context.share(_divergences(trainer, trial))
+        for modality, name in (("text", "teacher_kl"), ("image", "image/teacher_kl"))[
+            : 1 + bool(config.rollout.max_images)
+        ]:
+            sums = sorted(tuple(entry) for rank in ranks for entry in rank[modality])
+            metrics[name], metrics[f"{name}_stderr"] = mean_and_error(sums)
     return {f"eval/{name}": value for name, value in metrics.items()}
 
 
 @torch.no_grad()
-def _divergences(trainer: Trainer, trial: Trial) -> list[Part]:
+def _divergences(trainer: Trainer, trial: Trial) -> dict[str, list[Part]]:
     assert trainer.teacher is not None
-    by_key, parts = {t.key: t for group in trial.groups for t in group}, []
+    by_key = {t.key: t for group in trial.groups for t in group}
+    parts: dict[str, list[Part]] = {modality: [] for modality in MODALITIES}
     with trainer.teacher.gathered() as teacher:
         for batch in split(trial.outcomes, trainer.job.config.trainer.microbatch_tokens):
             trajectories = [by_key[outcome.key] for outcome in batch]
             lessons = trainer.scorer.lessons(teacher, trajectories)
-            scores = trainer.scorer.score(trainer.sampler.policy, trajectories, lessons)["text"]
-            each = scores.divergences.cpu().double().split(scores.lengths)
-            parts += [(o.group, values.sum().item(), len(values)) for o, values in zip(batch, each, strict=True)]
+            for modality, scores in trainer.scorer.score(trainer.sampler.policy, trajectories, lessons).items():
+                each = zip(batch, scores.divergences.cpu().double().split(scores.lengths), strict=True)
+                parts[modality] += [(o.group, values.sum().item(), len(values)) for o, values in each if len(values)]
     return parts

@@ -87,11 +87,11 @@ def _held_out_rows(config: Config) -> list[Row]:
 
 
 def _open_models(config: Config) -> tuple[ModelSource, ModelSource | None]:
-    student = open_model(config.model.path, "model.path", config.model)
-    if config.rollout.max_images and student.codec is None:
+    student = open_model(config.model.path, "model.path", config.model, config.rollout)
+    if config.rollout.max_images and student.drawing_identity is None:
         raise InputError("rollout.max_images is above 0, and the model can't draw. Set model.codec.name.")
     if config.teacher.path is None:
         return student, None
-    teacher = open_model(config.teacher.path, "teacher.path", config.model)
+    teacher = open_model(config.teacher.path, "teacher.path", config.model, config.rollout)
     check_teacher(student, teacher)
     return student, teacher

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mmcot_ds.config.schema import Config
 from mmcot_ds.data.schemas import IMAGE_MARK
+from mmcot_ds.models.bagel.flow import contexts_at
 from mmcot_ds.objectives.grpo import group_advantages
 from mmcot_ds.objectives.routing import Outcome, Teaching, wants_privilege
 from mmcot_ds.rewards.judge import Verdict
@@ -27,11 +28,16 @@ def route(
             outcomes.append(
                 Outcome(
                     t.group, t.sample, t.prompt_length, len(t.input_ids) - t.prompt_length, t.actions,
-                    len(t.prompt_images), len(t.images), t.stop_reason, verdict.rewards, verdict.reward, advantage,
-                    verdict.route, teaching,
+                    len(t.prompt_images), t.drawn, t.stop_reason, verdict.rewards, verdict.reward, advantage,
+                    verdict.route, teaching, _noised_tokens(t, config),
                 )
             )  # fmt: skip
     return outcomes, views
+
+
+def _noised_tokens(trajectory: Trajectory, config: Config) -> int:
+    steps = [(time, len(block.latent) + 2) for block in trajectory.flows for time in block.times[:-1].tolist()]
+    return sum(size * (1 if config.uses("sft") else contexts_at(time, config.rollout.flow)) for time, size in steps)
 
 
 def hindsight(verdict: Verdict, group: Sequence[Verdict]) -> dict[str, str | None]:

@@ -45,7 +45,7 @@ def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], budg
 def tokens(outcomes: Sequence[Outcome]) -> int:
     """The rows that packing these makes: each prompt once."""
     prefixes = {outcome.group: outcome.prompt_length - 1 for outcome in outcomes}
-    return sum(prefixes.values()) + sum(outcome.response_length for outcome in outcomes)
+    return sum(prefixes.values()) + sum(outcome.cost for outcome in outcomes)
 
 
 def split(outcomes: Sequence[Outcome], budget: int) -> list[MicroBatch]:
@@ -57,11 +57,11 @@ def split(outcomes: Sequence[Outcome], budget: int) -> list[MicroBatch]:
     for _, group in groupby(outcomes, key=lambda outcome: outcome.group):
         room = 0
         for outcome in group:
-            if outcome.response_length > room:
+            if outcome.cost > room:
                 pieces.append([])
                 room = budget - (outcome.prompt_length - 1)
             pieces[-1].append(outcome)
-            room -= outcome.response_length
+            room -= outcome.cost
     batches: list[MicroBatch] = []
     rooms: list[int] = []
     for piece in sorted(pieces, key=tokens, reverse=True):

@@ -13,9 +13,10 @@ from mmcot_ds.kernels.vocabulary import LogitReducer
 from mmcot_ds.models.packing import Queries, TokenBatch, pack
 from mmcot_ds.models.policy import Head, Policy
 from mmcot_ds.models.protocol import TokenProtocol
+from mmcot_ds.objectives.grpo import reference_kl
 from mmcot_ds.objectives.opd import distillation_loss
 from mmcot_ds.objectives.scores import Scores
-from mmcot_ds.trajectory import Trajectory
+from mmcot_ds.trajectory import TextBlock, Trajectory
 
 Forward = Callable[[TokenBatch, Queries, Mapping[str, LogitReducer]], tuple[Tensor, ...]]
 
@@ -36,6 +37,13 @@ class _Actions:
     temperature: float
     log_softmax: Callable[[Tensor, slice, float], Tensor]  # the logits of these rows -> [rows x factors, choices]
 
+    def scores(self, reduced: Tensor, reference_log_probs: Tensor | None) -> Scores:
+        count = sum(self.lengths)  # leaves out a row that only stood in
+        log_probs, (entropies, distillation, divergences) = reduced[:count, :-3], reduced[:count, -3:].unbind(1)
+        kl = None if reference_log_probs is None else reference_kl(log_probs.sum(1), reference_log_probs)
+        old = self.old_log_probs[:count]
+        return Scores(self.lengths, log_probs, old, entropies.detach(), distillation, divergences.detach(), kl)
+
 
 class Scorer:
     def __init__(self, protocol: TokenProtocol, config: Config, device: torch.device) -> None:
@@ -51,6 +59,11 @@ class Scorer:
             for modality, head in teacher.heads().items()
         }
 
+    @torch.no_grad()
+    def references(self, reference: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:
+        """What `score` needs to measure the KL from this policy."""
+        return {modality: scores.log_probs for modality, scores in self.score(reference, trajectories).items()}
+
     def score(
         self,
         student: Forward,
@@ -64,20 +77,16 @@ class Scorer:
             actions["image"] = self._codes(trajectories)
         reducers = {name: self._reducer(each, (lessons or {}).get(name)) for name, each in actions.items()}
         results = student(*pack(trajectories, self._protocol, self._rollout.guidance, self._device), reducers)
-        scores = {}
-        for (modality, each), result in zip(actions.items(), results, strict=True):
-            count = sum(each.lengths)  # leaves out a row that only stood in
-            entropies, distillation, divergences = result[:count, -3:].unbind(1)
-            scores[modality] = Scores(
-                each.lengths, result[:count, :-3], each.old_log_probs[:count], entropies.detach(), distillation,
-                divergences.detach(), (reference or {}).get(modality),
-            )  # fmt: skip
-        return scores
+        return {
+            modality: each.scores(result, (reference or {}).get(modality))
+            for (modality, each), result in zip(actions.items(), results, strict=True)
+        }
 
     def _text(self, trajectories: Sequence[Trajectory]) -> _Actions:
-        blocks = [(block, number) for t in trajectories for block, number in t.text_blocks_after_images]
-        allowed = [torch.full_like(block.token_ids, number < self._rollout.max_images) for block, number in blocks]
-        may_draw, protocol = torch.cat(allowed).to(self._device) > 0, self._protocol
+        protocol, stand_in = self._protocol, TextBlock(torch.tensor([0]), torch.zeros(1))
+        blocks = [block for t in trajectories for block, _ in t.text_blocks_after_images] or [stand_in]
+        flags = [flag for t in trajectories for flag in protocol.may_draw(t, self._rollout)] or [False]
+        may_draw = torch.tensor(flags, device=self._device)
 
         def log_softmax(logits: Tensor, rows: slice, temperature: float) -> Tensor:
             return ops.log_softmax(
@@ -86,8 +95,8 @@ class Scorer:
 
         return _Actions(
             [t.actions["text"] for t in trajectories],
-            torch.cat([block.token_ids for block, _ in blocks])[:, None].to(self._device),
-            torch.cat([block.old_log_probs for block, _ in blocks])[:, None].to(self._device),
+            torch.cat([block.token_ids for block in blocks])[:, None].to(self._device),
+            torch.cat([block.old_log_probs for block in blocks])[:, None].to(self._device),
             self._rollout.temperature,
             log_softmax,
         )

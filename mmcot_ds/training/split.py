@@ -5,15 +5,14 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.data.cache import Contents, open_split
+from mmcot_ds.data.cache import Contents, encoder_for, open_split
 from mmcot_ds.data.privileged import judged_names, privileged_turns
-from mmcot_ds.data.prompts import Draft, Encoder
+from mmcot_ds.data.prompts import Draft
 from mmcot_ds.data.rows import Row
 from mmcot_ds.errors import InputError
 from mmcot_ds.models.source import ModelSource, check_teacher_sees
 from mmcot_ds.rewards.functions import RewardFunction
 from mmcot_ds.rewards.judge import Judge
-from mmcot_ds.rollout.script import longest_response
 from mmcot_ds.trajectory import Prompt
 
 
@@ -28,9 +27,10 @@ class Split:
         teacher: ModelSource | None,
     ) -> None:
         self.rows, self.is_privileged = rows, contents.privileged
-        self.judge = Judge(rewards, student.tokenizer, rows, config.routing.threshold, student.codec, config.reward)
-        self._template, self._encoder = config.teacher.template, Encoder(student, config.data)
-        response = 0 if contents.responses else longest_response(config.rollout, student.protocol)
+        draws, threshold = student.drawing_identity is not None, config.routing.threshold
+        self.judge = Judge(rewards, student.tokenizer, rows, threshold, student.codec, config.reward, draws)
+        self._template, self._encoder = config.teacher.template, encoder_for(student, config.data)
+        response = 0 if contents.responses else student.protocol.longest_response(config.rollout)
         context = min(student.context, (teacher or student).context)
         if response >= context:
             raise InputError(

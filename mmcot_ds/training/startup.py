@@ -99,7 +99,7 @@ def _provenance(job: Job, context: ProcessContext) -> Provenance:
     parts += [student.tokenizer.chat_template, sorted(student.protocol.stop_tokens)]
     contents = {
         "model.tokenizer": hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest(),
-        "model.codec": student.codec and student.codec.identity,
+        "model.codec": student.drawing_identity,
         "data.train": job.train.packed.content,
         "reward.functions": job.train.judge.fingerprints,
     }

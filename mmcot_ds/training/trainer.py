@@ -19,6 +19,7 @@ from mmcot_ds.rewards.judge import Verdict
 from mmcot_ds.rollout.engine import RolloutBatch
 from mmcot_ds.training import teachers
 from mmcot_ds.training.exchange import deliver, restore_order, share_outcomes
+from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import Job
 from mmcot_ds.training.judging import route
 from mmcot_ds.training.ledger import Ledger
@@ -28,7 +29,6 @@ from mmcot_ds.training.phases import Phases
 from mmcot_ds.training.plan import StepPlan, plan_steps
 from mmcot_ds.training.sampler import Sampler
 from mmcot_ds.training.schedule import learning_rate
-from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.training.step import Tally, accumulate
 from mmcot_ds.training.work import Work, assemble, consult
 from mmcot_ds.trajectory import Groups, Trajectory
@@ -72,7 +72,7 @@ class Trainer:
         replica, masters = models.student.replica(), checkpoint.master if checkpoint else loaded.__getitem__
         self.backend = (shard or _shard)(models.student, masters, job, context)
         self.sampler = Sampler(replica, self.backend, config.rollout, job.protocol, context)
-        self.scorer = Scorer(job.protocol, config, context.device)
+        self.scorer = scorer_for(job.protocol, config, context.device)
         self.components = build_components(config)
         self.teacher = self._teacher(models)
         self._reference = None
@@ -101,6 +101,8 @@ class Trainer:
             dealt = [plan.dealt_to(context.rank, context.world_size) for plan in plans]
             steps = assemble(dealt, trajectories, deliver(views, plans, context), self.components)
         with timed("teacher"):
+            if not isinstance(self.teacher, teachers.Current):  # a sharded teacher may need the room
+                self.sampler.invalidate()
             consult(steps, self.teacher, self._reference, self.scorer)
         tally = Tally(sampled=not config.uses("sft"))
         losses = self._optimize(update, list(zip(plans, steps, strict=True)), tally)
@@ -115,7 +117,8 @@ class Trainer:
         context, timed = self.context, self.phases
         if self.job.config.uses("sft"):
             own_rows = list(enumerate(batch.prompt_indices))[context.rank :: context.world_size]
-            return [[self.job.train.packed.demonstration(row, group)] for group, row in own_rows], []
+            packed = self.job.train.packed
+            return [[packed.demonstration(row, group, batch.address, context.device)] for group, row in own_rows], []
         with timed("record"):
             groups, produced = ledger.recall(batch, self.backend.shards()), []
         if groups is None:

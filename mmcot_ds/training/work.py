@@ -20,7 +20,7 @@ class Work:
     trajectories: list[Trajectory]
     shown: list[Trajectory]  # those that are distilled, as the teacher sees them
     lessons: dict[str, Lesson] | None = None  # by modality
-    reference: dict[str, Tensor] | None = None  # its log-probs, by modality
+    reference: dict[str, Tensor] | None = None  # by modality
 
 
 def assemble(
@@ -53,4 +53,4 @@ def consult(
     if reference is not None:
         with reference.gathered() as policy:
             for work in works:
-                work.reference = {m: s.log_probs for m, s in scorer.score(policy, work.trajectories).items()}
+                work.reference = scorer.references(policy, work.trajectories)

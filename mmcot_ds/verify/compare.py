@@ -60,7 +60,7 @@ def _describe_mismatch(expected: list[Trajectory], actual: list[Trajectory]) -> 
     index, wanted, found = differing[0]
     candidates = []
     for order, (name, left) in enumerate(draws(wanted).items()):
-        right = draws(found)[name]
+        right = draws(found).get(name, left[:0])
         if (at := _first_difference(left, right)) is not None:
             # Log-probs often part before the tokens do, and the earlier place says more about the cause.
             in_sequence = name == "text_old_log_probs" and at < len(left)

@@ -161,7 +161,7 @@ def _inputs_key(job: Job, environment: dict[str, str]) -> str:
     """Covers the config, the data, the model files, the libraries and our own source."""
     config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
     ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
-    folders = {source.files.weights()[0].parent for source in (job.student, job.teacher) if source is not None}
+    folders = {s.family.weight_files(s.files)[0].parent for s in (job.student, job.teacher) if s is not None}
     files = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     inputs = [config, ds_config, job.train.packed.folder.name, stamps, environment]

@@ -23,12 +23,12 @@ from mmcot_ds.randomness import generator_for
 from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.training.exchange import into_groups
+from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.judging import route
 from mmcot_ds.training.loaded import load_models
 from mmcot_ds.training.phases import peak_memory_gib
 from mmcot_ds.training.plan import plan_step
-from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.training.step import Tally, loss_of
 from mmcot_ds.training.teachers import Whole
 from mmcot_ds.training.trainer import Trainer, training_batch
@@ -60,7 +60,7 @@ def run_reference(config: Config, folder: Path) -> None:
     )
     groups = into_groups(produced, range(config.rollout.prompts), batch.samples)
     outcomes, views = route(groups, job.train.judge.judge(groups), config, job.train)
-    scorer = Scorer(job.protocol, config, device)
+    scorer = scorer_for(job.protocol, config, device)
     plan = plan_step(outcomes, components, config.trainer.microbatch_tokens)
     (works,) = assemble([plan.micro_batches], produced, views, components)
     # Before the first step, the current weights and their moving average are the student's.
@@ -100,7 +100,7 @@ def run_case(reference: Path, config: Config, folder: Path) -> None:
         rollouts.store(folder / f"rank-{context.rank:05d}", update.groups)
         errors = _squared_errors(trainer.backend.shards(), reference / GRADIENTS)
         moved = [s.name for s in trainer.backend.shards() if s.name in before and _has_moved(s, before[s.name])]
-        images = sum(len(trajectory.images) for trajectory in update.trained)
+        images = sum(trajectory.drawn for trajectory in update.trained)
         own = {"produced": update.produced, "errors": errors, "memory": memory, "moved": moved, "images": images}
         ranks = context.share(own)
         if context.is_main:

@@ -1,12 +1,15 @@
 """A family of plain language models, and the points at which the others depart from it."""
 
+import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mmcot_ds.config.schema import VisionConfig
+from mmcot_ds.config.schema import ModelConfig, VisionConfig
+from mmcot_ds.errors import InputError
 from mmcot_ds.models.codec import Codec
 from mmcot_ds.models.codes import Codes
 from mmcot_ds.models.files import ModelFiles
@@ -28,6 +31,41 @@ class Family:
     detached: tuple[str, ...] = ()  # the paths of modules that are no part of the policy
     vision_settings: tuple[str, ...] = ()  # the keys of `model.vision` that apply
     grid_positions = False  # whether a prompt's images get rotary positions by row and column
+
+    def weight_files(self, files: ModelFiles) -> list[Path]:
+        return files.weights()
+
+    def empty_network(self, config: Any) -> Any:
+        """With shapes and no values."""
+        import transformers
+
+        with torch.device("meta"):
+            loader = getattr(transformers, self.auto_class)
+            return loader.from_config(config) if hasattr(loader, "from_config") else loader(config)
+
+    def load_network(self, files: ModelFiles, config: Any) -> Any:
+        """The unmodified model, in the dtype of its files: nothing is rounded, and nothing widened yet."""
+        import transformers
+
+        network, report = getattr(transformers, self.auto_class).from_pretrained(
+            files.location, dtype=files.stored_dtype(), use_safetensors=True,
+            output_loading_info=True, ignore_mismatched_sizes=True,
+        )  # fmt: skip
+        # transformers would fill these with random numbers, and different ones on each rank.
+        lacking = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+        if lacking:
+            raise InputError(f"{files.setting}: weights are missing or misshapen: {', '.join(lacking[:5])}.")
+        return network
+
+    def trains(self, name: str, config: ModelConfig) -> bool:
+        """Whether this parameter does, in full fine-tuning."""
+        frozen = (*self.detached, *(() if config.vision.train else self.tower))
+        return not name.startswith(tuple(f"{path}." for path in frozen))
+
+    def lora_settings(self, network: nn.Module, config: ModelConfig) -> dict[str, Any]:
+        """For PEFT. A vision tower has layers of the same names as the decoder's."""
+        within_decoder = rf"{re.escape(self.decoder)}\.layers\..*\.({'|'.join(config.lora.targets)})"
+        return {"target_modules": within_decoder if self.tower else list(config.lora.targets), "task_type": "CAUSAL_LM"}
 
     def unsupported(self, config: Any) -> str | None:
         """What in a transformers config our layer would not compute faithfully."""
