@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     smoke.add_argument("--force-caps", action="store_true", help="drive every sample to the length and image caps")
     smoke.set_defaults(action=_smoke, output_dir="runs/smoke")
 
-    export = command("export", "Write a run's latest float32 weights as a transformers model or a PEFT adapter.")
+    export = command("export", "Write a run's latest weights as a transformers model, a PEFT adapter or a BAGEL.")
     export.add_argument("run", type=Path, metavar="RUN")
     export.add_argument("--to", type=Path, required=True, metavar="DIR")
     export.set_defaults(action=_export)
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
-    recipes = "sft, grpo, opd, opd-privileged, hybrid"
+    recipes = "sft, grpo, opd, opd-privileged, hybrid, bagel-lora, bagel-full"
     parser.add_argument("--config", metavar="C", help=f"a YAML file, or a recipe: {recipes}; default: a toy task")
     parser.add_argument("--ds_config", "--ds-config", metavar="F", help="a DeepSpeed config, which selects ZeRO")
     parser.add_argument("--output-dir", "--output_dir", metavar="D", help=output_help)

@@ -25,7 +25,7 @@ from helpers import (
 from mmcot_ds import load_rollouts, train
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
-from mmcot_ds.models import loading
+from mmcot_ds.models.families import Family
 from mmcot_ds.trajectory import digest
 
 SCRIPT = ROOT / "launch" / "train.py"
@@ -147,7 +147,7 @@ def test_our_launcher_passes_a_signal_on(assets, tmp_path):
 
 
 def train_without_loading_weights(config):
-    loading.load_network = None
+    Family.load_network = None
     train(config)
 
 

@@ -12,7 +12,7 @@ from helpers import outcome, relative_error
 from mmcot_ds import load_config
 from mmcot_ds.config.schema import GrpoConfig, OpdConfig, TrainerConfig
 from mmcot_ds.objectives.components import build_components, denominator
-from mmcot_ds.objectives.grpo import group_advantages, policy_loss
+from mmcot_ds.objectives.grpo import group_advantages, policy_loss, reference_kl
 from mmcot_ds.objectives.opd import distillation_loss
 from mmcot_ds.objectives.scores import Scores
 from mmcot_ds.training.estimates import accuracy_metrics, mean_and_error
@@ -21,8 +21,8 @@ from mmcot_ds.training.schedule import learning_rate
 
 
 def scores_of(lengths, log_probs, old, reference=None):
-    zeros = torch.zeros_like(old)
-    return Scores(lengths, log_probs[:, None], old[:, None], zeros, zeros, zeros, reference)
+    zeros, kl = torch.zeros_like(old), None if reference is None else reference_kl(log_probs, reference)
+    return Scores(lengths, log_probs[:, None], old[:, None], zeros, zeros, zeros, kl)
 
 
 def test_advantages():

@@ -17,6 +17,7 @@ from mmcot_ds import load_rollouts
 from mmcot_ds.cli import main
 from mmcot_ds.diagnostics.estimate import estimate_memory
 from mmcot_ds.models import loading
+from mmcot_ds.models.families import Family
 from mmcot_ds.report import curves
 from mmcot_ds.training.job import prepare_job
 
@@ -118,7 +119,7 @@ def test_a_long_curve_keeps_its_spike():
 
 
 def test_a_dry_run_shows_the_job_without_weights_or_a_folder(pictures, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loading, "load_network", None)
+    monkeypatch.setattr(Family, "load_network", None)
     settings = {"family": "drawer", "objective": "hybrid", "data__train": pictures / "pictures.jsonl"}
     main(
         [

@@ -121,7 +121,7 @@ class RunDirectory:
         self, config: Config, provenance: Provenance, done: int, damaged: list[Path], ds_config: dict[str, Any] | None
     ) -> None:
         """Records the job, and clears away whatever an earlier attempt wrote after update `done`."""
-        record = self.record() if self._has_results() else {"id": uuid.uuid4().hex[:12], "changes": []}
+        record: dict[str, Any] = self.record() if self._has_results() else {"id": uuid.uuid4().hex[:12], "changes": []}
         if changed := differences(record.get("identity", {}), provenance.identity):
             record["changes"].append({"after_update": done, "keys": changed})
         write_atomically(self.path / "run.json", json.dumps({"format": FORMAT} | record | asdict(provenance), indent=2))

@@ -292,7 +292,7 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     reward: RewardConfig = RewardConfig()
     routing: RoutingConfig = RoutingConfig()
-    loss: dict[str, NonNegative] = {"grpo/all/text": 1.0, "grpo/all/image": 1.0}
+    loss: dict[str, NonNegative] = {"grpo/all/text": 1.0, "grpo/all/image": 1.0}  # noqa: RUF012
     grpo: GrpoConfig = GrpoConfig()
     opd: OpdConfig = OpdConfig()
     trainer: TrainerConfig = TrainerConfig()

@@ -42,7 +42,7 @@ class ModelSource:
         """Of what turns codes or latents into images. None for a model that can't draw."""
         if isinstance(self.protocol, FlowProtocol):
             return self.protocol.autoencoder.identity
-        return self.codec and self.codec.identity
+        return None if self.codec is None else self.codec.identity
 
     @property
     def width(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,5 +43,5 @@ class Scores:
             return self
         rows = torch.tensor(wanted).repeat_interleave(torch.tensor(self.lengths)).nonzero()[:, 0]
         rows = rows.to(self.entropies.device)
-        columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, lengths=[n for n, keep in zip(self.lengths, wanted, strict=True) if keep], **columns)

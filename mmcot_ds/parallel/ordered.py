@@ -63,7 +63,7 @@ class OrderedSum:
             lengths = [own[name][1] for name in bucket]
             total = torch.zeros(sum(lengths), device=self._context.device)
             self.gradients |= dict(zip(bucket, total.split(lengths), strict=True))
-            parcels = [_parcels([(name, *spans[name]) for name in bucket], limit) for spans in ranks]
+            parcels = [_parcels([(name, spans[name][0], spans[name][1]) for name in bucket], limit) for spans in ranks]
             self._messages.append(
                 [
                     _Message([each[i] if i < len(each) else [] for each in parcels], total[i * limit : (i + 1) * limit])

@@ -120,7 +120,7 @@ class Endpoint:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             content = response.json()["choices"][0]["message"]["content"]
             found = _last_verdict(content)
-            feedback = found.get("feedback") if isinstance(found.get("feedback"), str) else ""
+            feedback = found["feedback"] if isinstance(found.get("feedback"), str) else ""
             if 0 <= (score := float(found["score"])) <= 1:
                 return {"score": score, "feedback": feedback.replace(self._key, "[key]") if self._key else feedback}
         raise _Failure("its reply holds no score from 0 to 1")

@@ -1,0 +1,28 @@
+# Privileged OPD of both experts of BAGEL-7B-MoT or a fine-tune of it, on eight 80 GB GPUs.
+# Needs model.path and data.train. See docs/bagel.md for rollout.flow.ask.
+model:
+  activation_checkpointing: true
+teacher:
+  shard: true
+routing:
+  mode: privileged_wrong
+loss:
+  opd/wrong/text: 1.0
+  opd/wrong/image: 1.0
+  opd/correct/text: 1.0
+  opd/correct/image: 1.0
+reward:
+  functions: [final_number]
+rollout:
+  prompts: 16
+  samples: 4
+  max_text_tokens: 512
+  max_images: 1
+  slots: 8
+  release_memory: true
+  flow:
+    height: 512
+    width: 512
+trainer:
+  lr: 2.0e-6
+  microbatch_tokens: 12288
