@@ -1,4 +1,7 @@
-"""BAGEL and its objectives written plainly in float64: one sequence at a time, dense masks, no cache, no kernels."""
+"""BAGEL and its objectives written plainly in float64: one sequence at a time, dense masks, no cache, no kernels.
+
+Images have 2 x 2 tokens.
+"""
 
 import json
 import math
@@ -14,7 +17,7 @@ START, END, OPEN, CLOSE = range(4)  # the tiny tokenizer's im_start, im_end, vis
 
 
 class PlainBagel:
-    """A context is a list of blocks: ("text", ids), ("vit", image) or ("vae", latent, time). Images have 2 x 2 tokens."""
+    """A context is a list of blocks: ("text", ids), ("vit", image) or ("vae", latent, time)."""
 
     def __init__(self, folder, vocabulary):
         self.w = {name: x.double().requires_grad_() for name, x in load_file(folder / "ema.safetensors").items()}

@@ -56,9 +56,14 @@ def change_weights(folder, change, file="ema.safetensors"):
 @pytest.fixture(scope="session")
 def bagel(assets):
     """Ends its texts and opens images far more often than chance."""
+
+    def lean(tensors):
+        tensors["language_model.model.embed_tokens.weight"][:, 0] = 8
+        tensors["language_model.lm_head.weight"][:, 0] = 0
+        tensors["language_model.lm_head.weight"][END : OPEN + 1, 0] = 0.7
+
     for name, seed in [("bagel", 0), ("bagel-teacher", 1)]:
-        folder = write_model(assets / name, seed=seed)
-        change_weights(folder, lambda tensors: tensors["language_model.lm_head.weight"][END : OPEN + 1].mul_(4))
+        change_weights(write_model(assets / name, seed=seed), lean)
     Image.effect_mandelbrot((50, 50), (-2, -1, 1, 1), 9).save(assets / "shown.png")
     rows = [
         {"prompt": f"draw {'it ' * 9 * i}{i}", "answer": i} | ({"image": "shown.png"} if i % 2 else {})

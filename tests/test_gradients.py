@@ -134,7 +134,7 @@ def step_under_every_split(config):
                 {"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split], frozenset()
             )
             (rounds,) = assemble([plan.dealt_to(context.rank, 2)], trajectories, [], trainer.components)
-            accumulate(plan, rounds, trainer.components, trainer.scorer, trainer.backend, Tally())
+            accumulate(plan, rounds, trainer.components, trainer.scorer, trainer.backend, Tally(), 2)
             trainer.backend.step(0.0, plan.uses)
             shards, expected = trainer.backend.shards(), gradients(model)
             wanted = {s.name: expected[s.name].flatten()[s.start : s.start + len(s.master)] for s in shards}

@@ -279,3 +279,11 @@ def test_rewards_get_pil_images_and_eval_swaps_them(configure, pictures, tmp_pat
     student, swapped = reports[0]["student"], reports[0]["swapped_images"]
     assert student["reward"] == read_jsonl(run / "eval.jsonl")[-1]["eval/reward"]
     assert swapped["reward_stderr"] != student["reward_stderr"]  # the same pictures, beside other prompts
+
+
+def test_a_frozen_tower_may_run_on_only_some_ranks_of_zero_3(configure, pictures, tmp_path):
+    """SFT has no rollout, so the tower first meets each image within the backend's forward pass."""
+    settings = {"family": "idefics3", "loss": {"sft/all/text": 1}, "trainer__microbatch_tokens": 1} | RAW_GRADIENT
+    for backend, world_size in [("zero3", 2), ("fsdp2", 1)]:
+        run_training(configure(backend, run__updates=1, run__output_dir=tmp_path / backend, **settings), world_size)
+    assert relative_error(saved(tmp_path / "zero3", "exp_avg"), saved(tmp_path / "fsdp2", "exp_avg")) < 1e-5

@@ -32,8 +32,8 @@ def export(run_dir: Path, target: Path) -> int:
         codes.save_attached(getattr(network, codes.ATTACHED), source.attached, target)
         delattr(network, codes.ATTACHED)
     if isinstance(source.protocol, FlowProtocol):  # no other program could load an adapter for it
-        for layer in (module for module in network.modules() if hasattr(module, "lora_A")):
-            layer.float()
+        for weight in (module.base_layer.weight for module in network.modules() if hasattr(module, "lora_A")):
+            weight.data = weight.data.float()
         save_published(network if saver is network else saver.merge_and_unload(), source.files, target)
     elif saver is network:
         network.float().save_pretrained(target)  # frozen weights are widened too, since a folder has one dtype

@@ -70,7 +70,7 @@ def _attach_lora(network: Any, source: ModelSource, config: ModelConfig, seed: i
     )
     wrapper = peft.get_peft_model(network, settings)
     for name, parameter in network.named_parameters():
-        if ".lora_A." in name:
+        if ".lora_A." in name and not parameter.is_meta:
             bound = parameter.shape[1] ** -0.5  # PEFT's distribution, but from an address
             parameter.data = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator_for(seed, name))
     return wrapper

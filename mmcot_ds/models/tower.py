@@ -67,7 +67,8 @@ class Tower:
         x = torch.cat([part.values for part in patches]).to(device, self._dtype)
         pieces = [(len(part.values), None if part.grid is None else part.grid.to(device)) for part in patches]
         for module, stage in self._stages:
-            x = module(x, _Call(stage, pieces, self._recompute))
+            # A frozen tower runs only where there are new images, so the backends' hooks must not see it.
+            x = (module if self._trained else module.forward)(x, _Call(stage, pieces, self._recompute))
         return x.flatten(0, 1)[:, None] if patches[0].grid is None else x
 
 

@@ -73,6 +73,9 @@ class ZeroBackend(Backend):
         for unit in policy.units if self._stage == 3 else ():
             deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
             unit.register_forward_pre_hook(_input_requires_grad)
+        for module in policy.modules() if self._stage == 3 else ():
+            if list(module.children()) and next(module.parameters(), None) is None:
+                deepspeed.utils.set_z3_leaf_module(module, True)  # or each call within must be the same on all ranks
         self._ordered = OrderedSum(policy, context) if config.ordered_sum else None
         if self._ordered is not None:
             for name, parameter in self._parameters.items():  # before DeepSpeed's hooks, which then find no gradient
