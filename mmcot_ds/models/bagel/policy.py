@@ -129,7 +129,7 @@ class Bagel(Policy):
             held = rows[:0, TOKEN] if batch.picture_rows is None else batch.picture_rows
             x = x.index_copy(0, held, features + self.vit_pos_embed.pos_embed[rows[held, PATCH]])
         if batch.latents:
-            order = (rows[:, PLACE] >= 0).argsort(stable=True)
+            order = (rows[:, PLACE] >= 0).int().argsort(stable=True)
             latents = self._embed_latents(batch, order)
             sizes = [len(rows) - len(latents), len(latents)]
             inputs = _Inputs(batch, inputs.cos, inputs.sin, self.recompute, sizes, order, order.argsort())
