@@ -191,7 +191,7 @@ def verified(config, folder, world_sizes, modes, updates=None):
 
 
 def test_the_verifier_passes(job, tmp_path):
-    config = job(objective="hybrid", model__dtype="bfloat16", model__vision__train=True, rollout__prompts=2)
+    config = job(objective="hybrid", model__dtype="bfloat16", model__vision__train=True)
     report = verified(config, tmp_path, [1, 2], ["static-uncached", "dynamic-cached"])
     assert all(sum(case["images_trained"]) > 1 for case in report["cases"])
 

@@ -91,10 +91,12 @@ def test_logits_are_reduced_in_chunks(noise, monkeypatch):
         seen.append(len(logits))
         return ops.log_softmax(logits, 30)[:, :2]
 
-    def formula(hidden, weight):
-        return (hidden @ weight.T)[:, :30].log_softmax(-1)[:, :2]
+    def formula(hidden, weight, bias):
+        return (hidden @ weight.T + bias)[:, :30].log_softmax(-1)[:, :2]
 
-    check_against(lambda *x: vocabulary.reduce_logits(*x, reducer), formula, noise(21, 16) / 2, noise(33, 16) / 2)
+    check_against(
+        lambda *x: vocabulary.reduce_logits(*x, reducer), formula, noise(21, 16) / 2, noise(33, 16) / 2, noise(33)
+    )
     assert set(seen) == {8, 5}
 
 
