@@ -174,7 +174,8 @@ def test_an_image_is_its_vit_block_alone_where_only_text_is_wanted(original):
 def test_greedy_text(original):
     expected = original["greedy.token_ids"][1:]
     trajectory = original.open(rollout__top_k=1, rollout__max_text_tokens=len(expected)).roll_out()
-    assert trajectory.blocks[0].token_ids.tolist() == expected.tolist()
+    ids, end = expected.tolist(), original.protocol.tokens.im_end
+    assert trajectory.blocks[0].token_ids.tolist() == (ids[: ids.index(end) + 1] if end in ids else ids)
 
 
 def test_training_losses(original, monkeypatch):
