@@ -120,7 +120,12 @@ def test_a_bad_reward_is_named(judge, source, spec, message):
 
 
 @pytest.mark.parametrize(
-    ("columns", "message"), [({}, "needs text or a number"), ({"answer": "Paris"}, "finds no number")]
+    ("columns", "message"),
+    [
+        ({}, "needs text or a number"),
+        ({"answer": "Paris"}, "finds no number"),
+        *(({"answer": a}, "ambiguous") for a in ("12,5", "1.234,5", "1\xa0234", "1.234.567")),
+    ],
 )
 def test_an_answer_that_could_never_be_matched_is_refused_by_row(judge, columns, message):
     with pytest.raises(InputError, match=f"d, line 2: .*{message}"):

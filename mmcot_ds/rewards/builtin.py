@@ -46,6 +46,12 @@ def last_number(text: str) -> Fraction | None:
     return -value if match["sign"] else value
 
 
+def ends_in_part_of_a_number(text: str) -> bool:
+    """As with 12,5 or 1 234, of which `last_number` would read only the last digits."""
+    matches = list(_NUMBER.finditer(text))
+    return bool(matches and re.search(r"\d([,.']|[^\S\n])\Z", text[: matches[-1].start()]))
+
+
 def exact_match(completions: list[Any], answer: list[Any]) -> list[float]:
     """1 if the completion, after its last image, is the answer, apart from white space around it."""
     pairs = zip(completions, answer, strict=True)

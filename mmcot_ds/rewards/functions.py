@@ -61,6 +61,10 @@ class RewardFunction:
             raise InputError(f"{row.origin}: reward '{self.name}' needs text or a number as 'answer', not {answer!r}.")
         if self.function is builtin.final_number and builtin.last_number(builtin.final_answer(answer)) is None:
             raise InputError(f"{row.origin}: reward '{self.name}' finds no number in the answer {answer!r}.")
+        if self.function is builtin.final_number and builtin.ends_in_part_of_a_number(builtin.final_answer(answer)):
+            raise InputError(
+                f"{row.origin}: reward '{self.name}' finds the number in {answer!r} ambiguous. Write it like 1234.5."
+            )
         if self.function is builtin.multiple_choice and builtin.chosen_letter(builtin.final_answer(answer)) is None:
             raise InputError(
                 f"{row.origin}: reward '{self.name}' needs a letter from A to J as the answer, not {answer!r}."

@@ -1,6 +1,7 @@
 """Reads BAGEL's published layout, and writes it back."""
 
 import json
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -107,6 +108,9 @@ def read_architecture(files: ModelFiles) -> Architecture:
 
     text = read(TEXT_CONFIG, Qwen2Config, *_SIZES, "num_key_value_heads", "vocab_size")
     vision = read(VISION_CONFIG, SiglipVisionConfig, *_SIZES, "patch_size")
+    theta = text.rope_parameters["rope_theta"]
+    if not (isinstance(theta, int | float) and 0 < theta < math.inf):
+        raise InputError(f"{files.setting}: in {TEXT_CONFIG}, 'rope_theta' must be a positive number, not {theta!r}.")
     vision.num_hidden_layers -= 1  # the last is neither stored nor run
     architecture, rotary = Architecture(text, vision), text.rope_parameters["rope_type"]
     feature = BagelFamily().unsupported(architecture) or (rotary != "default" and f"'{rotary}' rotary scaling")
