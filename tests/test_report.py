@@ -88,7 +88,7 @@ def test_the_page_in_a_browser(reported, tmp_path):
 def test_wandbs_table_has_the_images(reported):
     pytest.importorskip("wandb")
     config, _ = reported
-    (file,) = Path(config.run.output_dir).glob("wandb/*/files/media/table/samples_0_*")
+    (file,) = Path(config.run.output_dir).glob("wandb/latest-run/files/media/table/samples_0_*")
     first = load_rollouts(config.run.output_dir, 1)[0]
     assert len(json.loads(file.read_text())["data"][0][-1]) == 2 + len(first.images)
 
