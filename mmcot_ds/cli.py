@@ -67,6 +67,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     smoke.add_argument("--force-caps", action="store_true", help="drive every sample to the length and image caps")
     smoke.set_defaults(action=_smoke, output_dir="runs/smoke")
 
+    benchmark = command("benchmark", "Time a workload on random weights, beside TRL where it can do the same work.")
+    benchmark.add_argument(
+        "--workload", required=True, choices=("g1", "decode", "opd", "interleaved", "schedule", "cpu")
+    )
+    benchmark.add_argument("--output", type=Path, required=True, metavar="FILE", help="for the figures, as JSON")
+    benchmark.set_defaults(action=_benchmark)
+
     export = command("export", "Write a run's latest weights as a transformers model, a PEFT adapter or a BAGEL.")
     export.add_argument("run", type=Path, metavar="RUN")
     export.add_argument("--to", type=Path, required=True, metavar="DIR")
@@ -126,6 +133,11 @@ def _refuse_launcher(subject: str) -> None:
         raise InputError(f"{subject} starts its own ranks, so it can't be used under deepspeed or torchrun.")
 
 
+def _check_writable(flag: str, file: Path) -> None:
+    if file.is_dir() or not os.access(file.parent, os.W_OK):
+        raise InputError(f"{flag}: can't write the file '{file}'.")
+
+
 def _on_ranks(action: Callable[[], object], nproc: int) -> None:
     if nproc == 1:
         action()
@@ -158,8 +170,8 @@ def _eval(args: argparse.Namespace) -> None:
     if run is not None:
         run.record()
         args.config = args.config or run.path / "config.yaml"
-    if args.json is not None and (args.json.is_dir() or not os.access(args.json.parent, os.W_OK)):
-        raise InputError(f"--json: can't write the file '{args.json}'.")
+    if args.json is not None:
+        _check_writable("--json", args.json)
     args.overrides.insert(0, "data.train=unused")
     config = _config(args)
     from mmcot_ds.training.comparison import compare
@@ -217,6 +229,14 @@ def _verify(args: argparse.Namespace) -> None:
     output = Path(args.output_dir or "runs/verify")
     passed = verify(config, output, args.backends, args.world_sizes, args.modes, args.updates)
     sys.exit(0 if passed else 1)
+
+
+def _benchmark(args: argparse.Namespace) -> None:
+    _refuse_launcher("The benchmark")
+    _check_writable("--output", args.output)
+    from mmcot_ds.benchmark.workloads import run_benchmark
+
+    run_benchmark(args.workload, args.output)
 
 
 def _report(args: argparse.Namespace) -> None:

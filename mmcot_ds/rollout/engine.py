@@ -46,7 +46,7 @@ class _Lane:
 
 
 @dataclass(eq=False)
-class _Sample:
+class Sample:
     group: int
     sample: int
     lanes: list[_Lane]
@@ -79,7 +79,7 @@ class RolloutEngine:
         decoder = self._decoder_for(batch, slots)
         stored: dict[tuple[int, int], tuple[int, int]] = {}
         free, exhausted = list(range(slots)), False
-        running: list[_Sample] = []
+        running: list[Sample] = []
         finished: list[Trajectory] = []
         while True:
             if free and not exhausted:
@@ -90,13 +90,43 @@ class RolloutEngine:
                 self._store_prompts(decoder, stored, running, admitted)
             if not running:
                 return finished
-            for sample, reply in _serve(decoder, running):
+            for sample, reply in self.serve(decoder, running):
                 try:
                     sample.request = sample.script.send(reply)
                 except StopIteration as end:
                     running.remove(sample)
                     finished.append(_trajectory(batch, sample, *end.value))
                     free.append(sample.lanes[0].slot // self._lanes)
+
+    def script(self, batch: RolloutBatch, group: int, sample: int) -> Script:
+        prompt, address = batch.prompts[group], (*batch.address, group, sample)
+        if isinstance(self._protocol, FlowProtocol):
+            return flow_script.respond(prompt, self._protocol, address, self._device)
+        imposed = batch.imposed.get((group, sample), ())
+        return respond(int(prompt.ids[-1]), self._protocol, self._config, address, imposed)
+
+    def serve(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
+        """Answers one kind of request. Images wait until no text is being written, and so end together.
+
+        That keeps decode steps few and full, whereas denoising costs the same in any batch.
+        """
+        if extending := [(sample, sample.request.branch) for sample in running if isinstance(sample.request, Extend)]:
+            decoder.extend([(sample.lanes[0].slot, branch) for sample, branch in extending])
+            for sample, branch in extending:
+                sample.tokens += len(branch.rows)
+                sample.positions += int(branch.rows[-1, 1] - branch.rows[0, 1]) + 1
+            return [(sample, None) for sample, _ in extending]
+        if writing := [sample for sample in running if isinstance(sample.request, Feed)]:
+            draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in writing])
+            for sample in writing:
+                sample.tokens += 1
+                sample.positions += 1
+            return list(zip(writing, draws, strict=True))
+        drawing = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
+        velocities = iter(
+            decoder.denoise([(s.lanes[0].slot, branch) for s, branches in drawing for branch in branches])
+        )
+        return [(sample, [next(velocities) for _ in branches]) for sample, branches in drawing]
 
     def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
         longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows
@@ -113,25 +143,21 @@ class RolloutEngine:
             self._decoder = Decoder(self._policy, cache, self._config, self._protocol, self._device)
         return self._decoder
 
-    def _start(self, batch: RolloutBatch, number: int, slot: int) -> _Sample:
+    def _start(self, batch: RolloutBatch, number: int, slot: int) -> Sample:
         group, sample = divmod(number, batch.samples)
         prompts, drawing = [batch.prompts[group]], self._protocol.drawing
         if self._lanes == 2 and drawing is not None:
             prompts.append(drawing.blanked(prompts[0]))
         lanes = [_Lane(slot * self._lanes + i, prompt, int(prompt.ids[-1])) for i, prompt in enumerate(prompts)]
-        address, imposed = (*batch.address, group, sample), batch.imposed.get((group, sample), ())
-        if isinstance(self._protocol, FlowProtocol):
-            script = flow_script.respond(prompts[0], self._protocol, address, self._device)
-        else:
-            script = respond(lanes[0].last_token, self._protocol, self._config, address, imposed)
-        return _Sample(group, sample, lanes, script, next(script))
+        script = self.script(batch, group, sample)
+        return Sample(group, sample, lanes, script, next(script))
 
     def _store_prompts(
         self,
         decoder: Decoder,
         stored: dict[tuple[int, int], tuple[int, int]],
-        running: list[_Sample],
-        admitted: list[_Sample],
+        running: list[Sample],
+        admitted: list[Sample],
     ) -> None:
         """Points each admitted lane at its prompt, and computes those that this rank doesn't hold yet.
 
@@ -153,29 +179,7 @@ class RolloutEngine:
         decoder.prefill(new)
 
 
-def _serve(decoder: Decoder, running: Sequence[_Sample]) -> list[tuple[_Sample, Any]]:
-    """Answers one kind of request. Images wait until no text is being written, and so end together.
-
-    That keeps decode steps few and full, whereas denoising costs the same in any batch.
-    """
-    if extending := [(sample, sample.request.branch) for sample in running if isinstance(sample.request, Extend)]:
-        decoder.extend([(sample.lanes[0].slot, branch) for sample, branch in extending])
-        for sample, branch in extending:
-            sample.tokens += len(branch.rows)
-            sample.positions += int(branch.rows[-1, 1] - branch.rows[0, 1]) + 1
-        return [(sample, None) for sample, _ in extending]
-    if writing := [sample for sample in running if isinstance(sample.request, Feed)]:
-        draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in writing])
-        for sample in writing:
-            sample.tokens += 1
-            sample.positions += 1
-        return list(zip(writing, draws, strict=True))
-    drawing = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
-    velocities = iter(decoder.denoise([(s.lanes[0].slot, branch) for s, branches in drawing for branch in branches]))
-    return [(sample, [next(velocities) for _ in branches]) for sample, branches in drawing]
-
-
-def _trajectory(batch: RolloutBatch, sample: _Sample, blocks: list[Block], reason: StopReason) -> Trajectory:
+def _trajectory(batch: RolloutBatch, sample: Sample, blocks: list[Block], reason: StopReason) -> Trajectory:
     group, prompt = sample.group, batch.prompts[sample.group]
     return Trajectory(
         batch.prompt_indices[group], group, sample.sample, prompt.ids, tuple(blocks), reason, prompt.images

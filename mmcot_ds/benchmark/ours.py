@@ -1,0 +1,129 @@
+"""Our side: whole updates through the trainer, and rollouts through the engine."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from mmcot_ds.benchmark import inputs
+from mmcot_ds.benchmark.inputs import Work
+from mmcot_ds.benchmark.timing import Figures, now, spread
+from mmcot_ds.config.loader import load_config
+from mmcot_ds.config.schema import Config
+from mmcot_ds.models.protocol import TokenProtocol
+from mmcot_ds.parallel.context import join_ranks
+from mmcot_ds.rollout.decoding import Decoder
+from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine, Sample
+from mmcot_ds.rollout.script import Draw, Feed, Script
+from mmcot_ds.training.job import prepare_job
+from mmcot_ds.training.ledger import RunLedger
+from mmcot_ds.training.loaded import load_models
+from mmcot_ds.training.phases import Phases, peak_memory_gib
+from mmcot_ds.training.sampler import sample_share
+from mmcot_ds.training.startup import start
+from mmcot_ds.training.trainer import training_batch
+
+Course = Sequence[int]  # the lengths of a response's text blocks, with an image between each two
+
+
+def job_config(work: Work, changes: Mapping[str, Any]) -> Config:
+    settings = {
+        "model.path": str(work.folder / work.model), "model.dtype": work.dtype, "data.train": str(work.data),
+        "data.cache_root": str(work.folder / "cache"), "rollout.prompts": work.prompts, "rollout.samples": work.samples,
+        "rollout.max_text_tokens": work.new_tokens, "parallel.device": work.device,
+    }  # fmt: skip
+    if work.teacher is not None:
+        return load_config("opd", settings | {"teacher.path": str(work.folder / work.teacher)} | dict(changes))
+    return load_config("grpo", settings | {"reward.functions": [f"{inputs.__file__}:varied"]} | dict(changes))
+
+
+def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
+    """As in a run, with its rollouts written to disk."""
+    changes = {"run.output_dir": tempfile.mkdtemp(dir=work.folder), "tracking.wandb": "disabled"}
+    if zero_stage is not None:
+        (file := work.folder / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
+        changes["parallel.ds_config"] = str(file)
+    config, rows = job_config(work, changes), []
+    with join_ranks(config.parallel) as context, ExitStack() as cleanup:
+        started = start(config, context, cleanup, phases := Phases(context))
+        assert started.trainer is not None
+        for update in range(1, work.repeats + 2):
+            begun = now(work.device)
+            ledger = RunLedger(started.run, update, started.provenance, context, lambda: None)
+            metrics = started.trainer.update(update, ledger).metrics
+            rows.append(metrics | phases.take_times() | {"seconds": now(work.device) - begun})
+    timed: list[Any] = rows[1:]
+    return {
+        "seconds": spread([row["seconds"] for row in timed]),
+        "phases": {k[5:]: statistics.median(row[k] for row in timed) for k in timed[0] if k.startswith("time/")},
+        "mean_length": statistics.fmean(row["completions/mean_length"] for row in timed),
+        "logprob_gap": max(row["logprob_gap"] or 0 for row in rows),
+        "peak_memory_gib": peak_memory_gib(context.device),
+    }
+
+
+def _steered(script: Script, course: Course, protocol: TokenProtocol) -> Script:
+    """Replaces drawn tokens, after they were paid for, so that each text block has its planned length."""
+    stop, begin = min(protocol.stop_tokens), protocol.drawing.begin if protocol.drawing else -1
+    planned = [token for length in course for token in [*[2] * (length - 1), begin]]
+    tokens, request = iter([*planned[:-1], stop]), next(script)
+    while True:
+        assert isinstance(request, Feed)
+        draw: Draw = yield request
+        in_image = request.token == begin or request.place >= 0
+        try:
+            request = script.send(draw if in_image else draw._replace(token=next(tokens)))
+        except StopIteration as end:
+            return end.value
+
+
+class _Engine(RolloutEngine):
+    """Follows planned courses, and notes when each decode step ended and how many sequences it had."""
+
+    courses: Sequence[Course]
+    steps: list[tuple[float, int]]
+
+    def script(self, batch: RolloutBatch, group: int, sample: int) -> Script:
+        course = self.courses[group * batch.samples + sample]
+        return _steered(super().script(batch, group, sample), course, self._protocol)
+
+    def serve(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
+        replies = super().serve(decoder, running)
+        self.steps.append((time.perf_counter(), len(replies)))
+        return replies
+
+
+@torch.no_grad()
+def time_rollouts(work: Work, courses: Sequence[Course], changes: Mapping[str, Any]) -> Figures | None:
+    """Full steps include the prompts that were admitted since the step before."""
+    config, seconds, rates, sequences = job_config(work, changes), [], [], []
+    with join_ranks(config.parallel) as context:
+        job = prepare_job(config, context.device, context.world_size)
+        policy = load_models(job, context.device).student
+        for parameter in policy.parameters():
+            parameter.data = parameter.data.to(context.device, policy.dtype, copy=True)
+        engine = _Engine(policy, config.rollout, job.protocol, context.device)
+        for update in range(1, work.repeats + 2):
+            engine.courses, engine.steps = courses, []
+            context.barrier()
+            begun = now(work.device)
+            produced = sample_share(engine, config.rollout, context, training_batch(job, update))
+            seconds.append(max(context.share(now(work.device) - begun)))
+            sequences = context.share(len(produced))
+            full = [end - start for (start, _), (end, count) in pairwise(engine.steps) if count == config.rollout.slots]
+            rates.append(statistics.fmean(full))
+        figures = {
+            "seconds": spread(seconds[1:]),
+            "full_step_ms": spread([1e3 * step for step in rates[1:]]),
+            "tokens_per_second": config.rollout.slots / statistics.median(rates[1:]),
+            "sequences_by_rank": sequences,
+            "tokens": sum(context.share(sum(len(t.input_ids) - t.prompt_length for t in produced))),
+            "peak_memory_gib": peak_memory_gib(context.device),
+        }
+        return figures if context.is_main else None

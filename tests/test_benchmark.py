@@ -1,0 +1,50 @@
+"""Each kind of workload does the work that it says, at a tiny size. No test asserts a time."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from helpers import DEVICE
+
+from mmcot_ds.benchmark import inputs, workloads
+from mmcot_ds.benchmark.inputs import Shape, Work
+from mmcot_ds.cli import main
+
+
+@pytest.fixture
+def work(tmp_path):
+    """Ranks don't see a patched table of shapes, so the model is written here, under a name that they know."""
+    for name, width in (("135M", 32), ("1.5B", 48)):
+        inputs._write_model(tmp_path / name, Shape("qwen2", 30000, width, 40, 1, 2, 1, True), "cpu")
+    return Work(
+        tmp_path, "135M", DEVICE.type, "float32", prompts=2, samples=2, prompt_tokens=6, new_tokens=5, repeats=2
+    )
+
+
+@pytest.mark.parametrize("teacher", [None, "1.5B"])
+def test_both_sides_of_an_update_sample_as_many_tokens(work, teacher):
+    pytest.importorskip("trl", reason="needs the bench extra")
+    found = workloads.updates(replace(work, teacher=teacher))
+    assert [found[side]["mean_length"] for side in ("ours", "ours_zero3", "peer")] == [5] * 3
+    assert found["ours"]["logprob_gap"] == 0 and found["ours"]["seconds"]["count"] == found["peer"]["seconds"]["count"]
+    assert found["speedup"] == found["peer"]["seconds"]["median"] / found["ours"]["seconds"]["median"]
+
+
+def test_decode(work):
+    (case,) = workloads.decode(replace(work, samples=1), ("135M",), (3,))["cases"]
+    assert case["ours"]["tokens"] == 3 * 5 and case["peer"]["full_step_ms"]["count"] == 2
+
+
+def test_interleaved(work):
+    found = workloads.interleaved(replace(work, prompts=8, new_tokens=40, repeats=1), side=2)
+    assert found["text_only"]["tokens"] == 4 * 6 and 16 * 10 < found["ours"]["tokens"] <= 16 * 40
+
+
+def test_every_schedule_samples_the_same_lengths(work, monkeypatch):
+    small = replace(work, device="cpu", prompts=6, samples=4, new_tokens=18)
+    monkeypatch.setitem(workloads.WORKLOADS, "schedule", workloads.Workload(lambda _: workloads.schedule(small), small))
+    main(["benchmark", "--workload", "schedule", "--output", str(work.folder / "out.json")])
+    found = json.loads((work.folder / "out.json").read_text())
+    assert found["static"]["tokens"] == found["dynamic"]["tokens"] == found["perfect"]["tokens"]
+    assert found["static"]["sequences_by_rank"] == [12, 12] and sum(found["dynamic"]["sequences_by_rank"]) == 24
+    assert found["versions"]["torch"] and found["hardware"]["cpu"]
