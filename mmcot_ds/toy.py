@@ -36,6 +36,7 @@ def model_folder() -> Path:
 
 def write_model(folder: Path, alphabet: str, seed: int = 0, layers: int = 2) -> None:
     import torch
+    from safetensors.torch import save_file
     from tokenizers import Tokenizer, decoders, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -54,4 +55,6 @@ def write_model(folder: Path, alphabet: str, seed: int = 0, layers: int = 2) -> 
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.normal_(0, 0.03, generator=generator_for(seed, name))
-    model.save_pretrained(folder)
+    # Not the model's save_pretrained, which writes nothing on any rank but the first.
+    config.save_pretrained(folder)
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})

@@ -22,10 +22,11 @@ from helpers import (
     write_model,
 )
 
-from mmcot_ds import load_rollouts, train
+from mmcot_ds import load_config, load_rollouts, toy, train
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
 from mmcot_ds.models.families import Family
+from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.trajectory import digest
 
 SCRIPT = ROOT / "launch" / "train.py"
@@ -198,3 +199,19 @@ def test_help_and_mistyped_keys_do_not_wait_for_torch():
         "error: Unknown key 'rollout.slot'. Did you mean 'rollout.slots'?\n"
     )
     assert "Did you mean '--nproc'?" in run_command("-m", "mmcot_ds", "train", "--nprocs", "2", expect=2)
+
+
+def opening_the_toy_on_rank_1_first(config):
+    with join_ranks(config.parallel) as context:
+        if context.rank == 1:
+            toy.model_folder()
+        context.barrier()
+    train(config)
+
+
+def test_any_rank_may_be_the_one_that_writes_the_toy_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    settings = {"run.updates": 1, "run.output_dir": tmp_path / "run", "data.eval": None, "tracking.wandb": "disabled"}
+    config = load_config(None, settings | {"parallel.allow_shared_gpu": True})
+    run_training(config, 2, action=opening_the_toy_on_rank_1_first)
+    assert (tmp_path / "run" / "COMPLETE").exists()
