@@ -39,7 +39,7 @@ from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.loaded import load_models
 from mmcot_ds.training.trainer import training_batch
-from mmcot_ds.trajectory import digest
+from mmcot_ds.trajectory import deserialize, digest
 from mmcot_ds.verify import driver
 
 SIZES = {"model__bagel__vae_sides": [16, 32], "model__bagel__vit_sides": [14, 28]}
@@ -404,3 +404,10 @@ def test_a_size_that_it_cannot_draw_is_refused_with_the_config(job, side):
 def test_bad_settings_are_refused(job, changes, message):
     with pytest.raises(InputError, match=message):
         prepare_job(job(**changes), DEVICE)
+
+
+def test_a_stored_rollout_with_a_flow_block_opens_whole():
+    """Never edit that file."""
+    (trajectory,) = deserialize((ROOT / "tests" / "stored_runs" / "flow-rollout.safetensors").read_bytes())
+    assert [type(block) for block in trajectory.blocks] == [FlowBlock, TextBlock]
+    assert digest(trajectory) == "61eb5b2a10d18f4d762c679ab2d9b82a79f44f4d5df87760e59a9f3bf1ff2754"
