@@ -1,6 +1,5 @@
 """Writes a run's latest float32 weights as a transformers model, a PEFT adapter, or in BAGEL's layout."""
 
-import shutil
 from pathlib import Path
 
 from mmcot_ds.artifacts import checkpoints
@@ -40,7 +39,6 @@ def export(run_dir: Path, target: Path) -> int:
     else:
         saver.save_pretrained(target, save_embedding_layers=source.attached is not None)
     source.tokenizer.save_pretrained(target)
-    for name in _PROCESSOR_FILES if source.family.tower else ():
-        if file := source.files.find(name):
-            shutil.copyfile(file, target / name)
+    if source.family.tower:
+        source.files.copy(_PROCESSOR_FILES, target)
     return checkpoint.update

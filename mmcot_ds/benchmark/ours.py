@@ -105,9 +105,7 @@ def time_rollouts(work: Work, courses: Sequence[Course], changes: Mapping[str, A
     config, seconds, rates, sequences = job_config(work, changes), [], [], []
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size)
-        policy = load_models(job, context.device).student
-        for parameter in policy.parameters():
-            parameter.data = parameter.data.to(context.device, policy.dtype, copy=True)
+        policy = load_models(job, context.device).student.place(context.device)
         engine = _Engine(policy, config.rollout, job.protocol, context.device)
         for update in range(1, work.repeats + 2):
             engine.courses, engine.steps = courses, []

@@ -9,7 +9,7 @@ import torch
 
 from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data.prompts import Draft
-from mmcot_ds.data.turns import Part, Turn
+from mmcot_ds.data.turns import Part, with_system
 from mmcot_ds.errors import InputError
 from mmcot_ds.models.bagel import flow
 from mmcot_ds.models.bagel.pixels import Size, planes_of, resize
@@ -64,11 +64,10 @@ class BlockEncoder:
         return ids
 
     def _prompt(self, draft: Draft) -> list[int]:
-        protocol, turns, sizes, ids = self._protocol, draft.turns, iter(draft.expansions), []
+        protocol, sizes, ids = self._protocol, iter(draft.expansions), []
+        turns = with_system(draft.turns, self._system_prompt)
         if turns[-1].role == "assistant":
             raise InputError(f"{draft.row.origin}: the prompt ends with an assistant turn, which BAGEL can't continue.")
-        if self._system_prompt is not None and turns[0].role != "system":
-            turns = [Turn("system", [self._system_prompt]), *turns]
         for block in (block for turn in turns for block in _blocks(turn.parts, sizes)):
             if isinstance(block, str):
                 ids += [protocol.tokens.im_start, *self._text(block, draft.row.origin)]

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data.rows import Row
-from mmcot_ds.data.turns import Part, Turn
+from mmcot_ds.data.turns import Part, Turn, with_system
 from mmcot_ds.errors import InputError
 from mmcot_ds.models.source import ModelSource
 
@@ -96,9 +96,7 @@ class Encoder:
         return typed
 
     def _render(self, draft: Draft) -> str:
-        turns = draft.turns
-        if self._system_prompt is not None and turns[0].role != "system":
-            turns = [Turn("system", [self._system_prompt]), *turns]
+        turns = with_system(draft.turns, self._system_prompt)
         messages = [turn.extra | {"role": turn.role, "content": self._content(turn)} for turn in turns]
         begun = turns[-1].role == "assistant"
         try:

@@ -22,6 +22,11 @@ def images_of(turns: list[Turn]) -> list[ImageFile]:
     return [part for turn in turns for part in turn.parts if isinstance(part, ImageFile)]
 
 
+def with_system(turns: list[Turn], text: str | None) -> list[Turn]:
+    """A row's own system turn takes precedence."""
+    return turns if text is None or turns[0].role == "system" else [Turn("system", [text]), *turns]
+
+
 def is_typed(value: Any) -> bool:
     """Whether this is a list of parts such as {"type": "text", "text": "..."}."""
     kinds = ("text", "image", "image_url")

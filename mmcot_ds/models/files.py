@@ -1,6 +1,9 @@
 """The files of a model, in a folder or on the hub."""
 
 import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from mmcot_ds.errors import InputError
+
+
+@contextmanager
+def open_weights(path: Path, setting: str) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{setting}: '{path}' is damaged: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,12 @@ class ModelFiles:
             raise InputError(f"{self.setting}: '{self.location}' has no {name}. {remark}".strip())
         return path
 
+    def copy(self, names: Iterable[str], target: Path) -> None:
+        """Those of them that the model has."""
+        for name in names:
+            if file := self.find(name):
+                shutil.copyfile(file, target / name)
+
     def weights(self) -> list[Path]:
         index = None if self.find("model.safetensors") else self.find("model.safetensors.index.json")
         names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
@@ -39,11 +57,8 @@ class ModelFiles:
         """Read from the files, since config.json may name a narrower dtype than they hold."""
         found = set()
         for path in self.weights():
-            try:
-                with safe_open(path, "pt") as file:
-                    found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-            except SafetensorError as error:
-                raise InputError(f"{self.setting}: '{path}' is damaged: {error}") from None
+            with open_weights(path, self.setting) as file:
+                found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
         return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
 
     def image_processor(self, name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
@@ -72,6 +72,12 @@ class Policy(nn.Module, ABC):
         """Each reducer's results over its modality's logits."""
         features = self.features(batch, queries)
         return tuple(self.head_modules[modality](features[modality], reducer) for modality, reducer in reducers.items())
+
+    def place(self, device: torch.device, values: Callable[[str], Tensor] | None = None) -> Self:
+        """For use without a backend: whole parameters in the compute dtype, from `values` or else as they are."""
+        for name, parameter in self.named_parameters():
+            parameter.data = (values(name) if values else parameter.data).to(device, self.dtype, copy=True)
+        return self
 
     def replica(self) -> Self:
         """A plain copy for inference that shares the buffers. Its parameters are empty until they are gathered."""

@@ -41,8 +41,7 @@ class _Lane:
 
     slot: int
     prompt: Prompt
-    last_token: int  # of the prompt
-    last_position: int = 0  # its rotary position, known once the prompt is stored
+    last_position: int = 0  # the rotary position of the prompt's last token, known once the prompt is stored
 
 
 @dataclass(eq=False)
@@ -57,7 +56,7 @@ class Sample:
 
     def input(self, lane: _Lane) -> DecodeInput:
         assert isinstance(self.request, Feed)
-        feed = self.request if self.tokens else self.request._replace(token=lane.last_token)
+        feed = self.request if self.tokens else self.request._replace(token=int(lane.prompt.ids[-1]))
         return DecodeInput(lane.slot, len(lane.prompt.ids) - 1 + self.tokens, lane.last_position + self.positions, feed)
 
 
@@ -148,7 +147,7 @@ class RolloutEngine:
         prompts, drawing = [batch.prompts[group]], self._protocol.drawing
         if self._lanes == 2 and drawing is not None:
             prompts.append(drawing.blanked(prompts[0]))
-        lanes = [_Lane(slot * self._lanes + i, prompt, int(prompt.ids[-1])) for i, prompt in enumerate(prompts)]
+        lanes = [_Lane(slot * self._lanes + i, prompt) for i, prompt in enumerate(prompts)]
         script = self.script(batch, group, sample)
         return Sample(group, sample, lanes, script, next(script))
 

@@ -87,10 +87,7 @@ def _check_run(run: RunDirectory, config: Config, models: Models) -> None:
 
 
 def _filled(policy: Policy, checkpoint: checkpoints.Checkpoint | None, kind: str, device: torch.device) -> Policy:
-    for name, parameter in policy.named_parameters():
-        value = parameter.data if checkpoint is None else checkpoint.whole(kind, name)
-        parameter.data = value.to(device, policy.dtype, copy=True)
-    return policy
+    return policy.place(device, None if checkpoint is None else partial(checkpoint.whole, kind))
 
 
 def _teacher(job: Job, models: Models, checkpoint: checkpoints.Checkpoint | None, device: torch.device) -> Policy:

@@ -53,8 +53,7 @@ def run_reference(config: Config, folder: Path) -> None:
     policy, components, batch = models.student, build_components(config), training_batch(job, 1)
     wake_adapters(policy)
     start = time.perf_counter()
-    for parameter in policy.parameters():
-        parameter.data = parameter.data.to(device, policy.dtype, copy=True)
+    policy.place(device)
     produced = RolloutEngine(policy, config.rollout, job.protocol, device).generate(
         batch, StaticSchedule(len(batch), 0, 1)
     )

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -143,6 +142,4 @@ def save_published(network: nn.Module, files: ModelFiles, target: Path) -> None:
     """What trained is in float32, and the rest as it was stored."""
     tensors = {name: parameter.data for name, parameter in network.named_parameters()}
     save_file(tensors, target / WEIGHTS[0], {"format": "pt"})
-    for name in (TEXT_CONFIG, VISION_CONFIG, AUTOENCODER, "config.json", "vocab.json", "merges.txt"):
-        if file := files.find(name):
-            shutil.copyfile(file, target / name)
+    files.copy((TEXT_CONFIG, VISION_CONFIG, AUTOENCODER, "config.json", "vocab.json", "merges.txt"), target)

@@ -1,29 +1,18 @@
 """Fills a module from a safetensors file, which must hold exactly its tensors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from mmcot_ds.errors import InputError
+from mmcot_ds.models.files import open_weights
 
 _NAMED = 5  # faults of each kind
 
 
-@contextmanager
-def _opened(path: Path, setting: str) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{setting}: '{path}' is damaged: {error}") from None
-
-
 def stored_shapes(path: Path, setting: str) -> dict[str, list[int]]:
-    with _opened(path, setting) as file:
+    with open_weights(path, setting) as file:
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         for name, found in slices.items():
             if found.get_dtype() not in ("F32", "BF16", "F16"):
@@ -51,6 +40,6 @@ def check_fits(module: nn.Module, path: Path, setting: str) -> None:
 def fill(module: nn.Module, path: Path, setting: str) -> Any:
     """The tensors stay mapped from the file, in its dtypes, so the ranks of a host share one copy."""
     check_fits(module, path, setting)
-    with _opened(path, setting) as file:
+    with open_weights(path, setting) as file:
         module.load_state_dict({name: file.get_tensor(name) for name in module.state_dict()}, assign=True)
     return module
