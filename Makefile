@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/mmcot-ds demo
 
 test: lint
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: install
 	$(BIN)/ruff check .

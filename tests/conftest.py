@@ -44,3 +44,11 @@ def pictures(assets):
     from multimodal import write_assets
 
     return write_assets(assets)
+
+
+@pytest.fixture(scope="session")
+def bagel(assets):
+    """Adds a tiny BAGEL, a teacher for it and data to the assets."""
+    from tiny_bagel import write_assets
+
+    return write_assets(assets)

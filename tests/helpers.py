@@ -224,9 +224,7 @@ def plain_policy(path, dtype="float32", **model):
 
     source = open_model(str(path), "model.path")
     policy = load_student(source, ModelConfig(path=str(path), dtype=dtype, **model), 0, DEVICE).policy
-    for parameter in policy.parameters():
-        parameter.data = parameter.data.to(DEVICE, policy.dtype, copy=True)
-    return policy, source
+    return policy.place(DEVICE), source
 
 
 def scorer(vocabulary=VOCABULARY, temperature=1.0):

@@ -1,9 +1,9 @@
 """A tiny random BAGEL through the real trainer."""
 
 import json
-import math
 import shutil
 import statistics
+from functools import partial
 from itertools import count
 
 import pytest
@@ -23,87 +23,22 @@ from helpers import (
     verdicts_of,
     write_jsonl,
 )
-from make_model import write_model
-from PIL import Image
-from plain_bagel import END, OPEN, START, PlainBagel, prompt_blocks
-from safetensors.torch import load_file, save_file
+from plain_bagel import END, START, PlainBagel, prompt_blocks
+from safetensors.torch import load_file
+from tiny_bagel import FIRST_IMAGE, Plain, small_job
 
-from mmcot_ds import FlowBlock, InputError, TextBlock, load_config, load_rollouts
+from mmcot_ds import load_config, load_rollouts
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.cli import main
-from mmcot_ds.config.loader import override
-from mmcot_ds.models.bagel.flow import Step
-from mmcot_ds.rollout.engine import RolloutEngine
-from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.loaded import load_models
-from mmcot_ds.training.trainer import training_batch
-from mmcot_ds.trajectory import deserialize, digest
 from mmcot_ds.verify import driver
-
-SIZES = {"model__bagel__vae_sides": [16, 32], "model__bagel__vit_sides": [14, 28]}
-FLOW = {"height": 32, "width": 32, "timesteps": 5, "window_within": 4, "guidance_interval": [0.6, 1]}
-FIRST_IMAGE = {"rollout__max_images": 1, "rollout__image_first": True}
-
-
-def change_weights(folder, change, file="ema.safetensors"):
-    tensors = {name: x.clone() for name, x in load_file(folder / file).items()}
-    change(tensors)
-    save_file(tensors, folder / file)
-
-
-@pytest.fixture(scope="session")
-def bagel(assets):
-    """Ends its texts and opens images far more often than chance."""
-
-    def lean(tensors):
-        tensors["language_model.model.embed_tokens.weight"][:, 0] = 8
-        tensors["language_model.lm_head.weight"][:, 0] = 0
-        tensors["language_model.lm_head.weight"][END : OPEN + 1, 0] = 0.7
-
-    for name, seed in [("bagel", 0), ("bagel-teacher", 1)]:
-        change_weights(write_model(assets / name, seed=seed), lean)
-    Image.effect_mandelbrot((50, 50), (-2, -1, 1, 1), 9).save(assets / "shown.png")
-    rows = [
-        {"prompt": f"draw {'it ' * 9 * i}{i}", "answer": i} | ({"image": "shown.png"} if i % 2 else {})
-        for i in range(4)
-    ]
-    write_jsonl(assets / "bagel.jsonl", rows)
-    return assets / "bagel"
 
 
 @pytest.fixture
 def job(configure, bagel):
-    def make(backend="fsdp2", objective="grpo", **changes):
-        settings = SIZES | {f"rollout__flow__{key}": value for key, value in FLOW.items()}
-        settings |= {"data__train": bagel.parent / "bagel.jsonl", "rollout__max_images": 2, "rollout__samples": 3}
-        settings |= {"teacher__path": bagel.parent / "bagel-teacher"} if objective in ("opd", "both") else {}
-        return configure(backend, "bagel", objective, **settings | changes)
-
-    return make
-
-
-class Plain:
-    """One process, with no backend."""
-
-    def __init__(self, config):
-        self.job = prepare_job(config, DEVICE)
-        self.policy = load_models(self.job, DEVICE).student
-        for parameter in self.policy.parameters():
-            parameter.data = parameter.data.to(DEVICE, self.policy.dtype, copy=True)
-
-    def sample(self, seed=0):
-        self.job.__dict__["config"] = config = override(self.job.config, {"run.seed": seed})
-        batch, engine = (
-            training_batch(self.job, 1),
-            RolloutEngine(self.policy, config.rollout, self.job.protocol, DEVICE),
-        )
-        return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: t.key)
-
-    def gap(self, trajectories):
-        scores = scorer_for(self.job.protocol, self.job.config, DEVICE).score(self.policy, trajectories)
-        return any(not same_bytes(each.factor_log_probs, each.old_factor_log_probs) for each in scores.values())
+    return partial(small_job, configure, bagel)
 
 
 def plain_loss(config, student, teacher, reference):
@@ -226,58 +161,6 @@ def test_the_ordered_sum_holds_for_adapters_on_one_expert(job, tmp_path):
     assert len(verified(config, tmp_path, [2], ["static-cached"], updates=2)["ordered"]["cases"]) == 2
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_large_images_have_the_same_bits_in_any_batch_and_on_any_threads(job, dtype):
-    """Large enough for torch to divide a sum between threads, and for several lots of denoising."""
-    settings = {"rollout__flow__height": 384, "rollout__flow__width": 400, "rollout__flow__timesteps": 2}
-    settings |= {"rollout__flow__window": 1, "rollout__flow__window_within": 1, "rollout__prompts": 1}
-    digests, threads = [], torch.get_num_threads()
-    for slots, used in [(1, 1), (2, 2)]:
-        plain = Plain(job(model__dtype=dtype, rollout__slots=slots, rollout__samples=2, **FIRST_IMAGE | settings))
-        torch.set_num_threads(used)
-        try:
-            digests.append(list(map(digest, trajectories := plain.sample())))
-            assert not plain.gap(trajectories)
-        finally:
-            torch.set_num_threads(threads)
-    assert digests[0] == digests[1] and trajectories[0].flows[0].pixels.shape == (384, 400, 3)
-
-
-@pytest.mark.parametrize("ask", ["token", "marker", "always"])
-def test_how_a_model_asks_for_an_image(job, ask):
-    marker = {"rollout__flow__marker": "e"} if ask == "marker" else {}
-    plain = Plain(job(rollout__flow__ask=ask, rollout__samples=12, rollout__max_images=1, **marker))
-    trajectories = plain.sample()
-    for t in trajectories:
-        ids = t.blocks[0].token_ids.tolist()
-        spelt = plain.job.student.tokenizer.decode(ids)
-        asked = {"token": ids[-2:] == [END, OPEN], "marker": ids[-1] == END and "e" in spelt, "always": ids[-1] == END}
-        assert [type(block) for block in t.blocks] == [TextBlock, FlowBlock, TextBlock][: 1 + 2 * asked[ask]]
-        assert t.valid == (END in t.blocks[-1].token_ids)
-    assert {t.drawn for t in trajectories} == {0, 1} and not plain.gap(trajectories)
-
-
-def test_noise_follows_the_sample_and_the_window_its_group(job):
-    plain = Plain(job(rollout__flow__end_on_image=True, **FIRST_IMAGE))
-    trajectories = plain.sample()
-    assert all(t.valid and t.actions == {"text": 0, "image": 2} for t in trajectories) and not plain.gap(trajectories)
-    windows = {(t.group, t.flows[0].times[0].item()) for t in trajectories}
-    assert len(windows) == 4 and len({time for _, time in windows}) > 1
-    assert len({t.flows[0].pixels.numpy().tobytes() for t in trajectories}) == 12
-    # Steps that are drawn from their own distribution have, on average, its entropy.
-    steps = [(Step(*t.flows[0].times[:2].tolist(), 0.7), t.flows[0].old_log_probs[0].item()) for t in trajectories]
-    assert abs(statistics.fmean(step.entropy + log_prob for step, log_prob in steps)) < 4 / math.sqrt(2 * 256 * 12)
-
-
-def test_without_a_size_an_image_is_as_large_as_the_prompts_last(job, tmp_path):
-    Image.new("RGB", (90, 40)).save(tmp_path / "wide.png")
-    data = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b", "image": "wide.png"}])
-    plain = Plain(job(data__train=data, rollout__flow__height=None, rollout__flow__width=None, **FIRST_IMAGE))
-    trajectories = plain.sample()
-    assert {(t.prompt_index, t.flows[0].pixels.shape[:2]) for t in trajectories} == {(0, (32, 32)), (1, (16, 32))}
-    assert not plain.gap(trajectories)
-
-
 def demonstrations(bagel, folder):
     image = {"type": "image", "image": str(bagel.parent / "shown.png")}
     completion = [{"type": "text", "text": "so"}, image, {"type": "text", "text": "7"}]
@@ -349,65 +232,3 @@ def test_the_examples_run_and_measure_both_held_out_divergences(bagel, tmp_path,
 def test_the_recipes_pass_a_dry_run(bagel, recipe, capsys):
     main(["train", "--dry-run", "--config", recipe, f"model.path={bagel}", f"data.train={bagel.parent}/bagel.jsonl"])
     assert "<|im_start|>draw 0<|im_end|><|im_start|>" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "model_bf16.safetensors"])
-def test_the_weights_may_have_another_name(job, bagel, tmp_path, name):
-    folder = shutil.copytree(bagel, tmp_path / "model")
-    (folder / "ema.safetensors").rename(folder / name)
-    assert list(map(digest, Plain(job(model__path=folder)).sample())) == list(map(digest, Plain(job()).sample()))
-
-
-@pytest.mark.parametrize("name", ["ema.safetensors", "ae.safetensors", "llm_config.json", "vit_config.json"])
-def test_a_missing_or_damaged_file_is_named(job, bagel, tmp_path, name):
-    folder = shutil.copytree(bagel, tmp_path / "model")
-    (folder / name).write_bytes((folder / name).read_bytes()[:-9])
-    with pytest.raises(InputError, match=f"{name}' is damaged"):
-        prepare_job(job(model__path=folder), DEVICE)
-    (folder / name).unlink()
-    with pytest.raises(InputError, match=f"has no {name}"):
-        prepare_job(job(model__path=folder), DEVICE)
-
-
-@pytest.mark.parametrize(
-    ("file", "name"), [("ema.safetensors", "llm2vae.bias"), ("ae.safetensors", "decoder.conv_in.bias")]
-)
-def test_missing_extra_and_misshapen_tensors_are_named(job, bagel, tmp_path, file, name):
-    folder, weight = shutil.copytree(bagel, tmp_path / "model"), name.replace("bias", "weight")
-    change_weights(
-        folder, lambda tensors: tensors.update({"other": tensors.pop(name), weight: tensors[weight][1:]}), file
-    )
-    with pytest.raises(InputError, match=rf"{file}.*Missing: {name}\. Extra: other\. Misshapen: {weight} is \["):
-        prepare_job(job(model__path=folder), DEVICE)
-
-
-@pytest.mark.parametrize("side", [40, 1040])
-def test_a_size_that_it_cannot_draw_is_refused_with_the_config(job, side):
-    with pytest.raises(InputError, match=r"rollout\.flow\.height.*multiple of 16, and at most 1024"):
-        job(rollout__flow__height=side)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"rollout__flow__width": None}, "or neither"),
-        ({"rollout__flow__window": 5}, "must fit"),
-        ({"rollout__flow__noise": 0}, "GRPO on flow steps needs"),
-        ({"rollout__guidance": 2}, "rollout.guidance=2.0 doesn't apply to the architecture 'bagel'"),
-        ({"model__codec__name": "pixels"}, "model.codec.name=pixels doesn't apply"),
-        ({"model__bagel__vit_sides": [14, 994]}, "multiple of 14, and at most 980"),
-        ({"data__system_prompt": "a<|vision_start|>"}, "only the trainer may put there"),
-        ({"model__path": "builtin:toy"}, "model.bagel.vae_sides=.* doesn't apply to the architecture"),
-        ({"objective": "opd", "teacher__path": "builtin:toy"}, "both must be"),
-    ],
-)
-def test_bad_settings_are_refused(job, changes, message):
-    with pytest.raises(InputError, match=message):
-        prepare_job(job(**changes), DEVICE)
-
-
-def test_a_stored_rollout_with_a_flow_block_opens_whole():
-    """Never edit that file."""
-    (trajectory,) = deserialize((ROOT / "tests" / "stored_runs" / "flow-rollout.safetensors").read_bytes())
-    assert [type(block) for block in trajectory.blocks] == [FlowBlock, TextBlock]
-    assert digest(trajectory) == "61eb5b2a10d18f4d762c679ab2d9b82a79f44f4d5df87760e59a9f3bf1ff2754"

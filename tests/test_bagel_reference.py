@@ -73,9 +73,7 @@ class Original:
         self.job = prepare_job(
             load_config(recipe, settings | {k.replace("__", "."): v for k, v in changes.items()}), DEVICE
         )
-        self.policy = load_models(self.job, DEVICE).student
-        for parameter in self.policy.parameters():
-            parameter.data = parameter.data.to(DEVICE, torch.float32, copy=True)
+        self.policy = load_models(self.job, DEVICE).student.place(DEVICE)
         # The original's softmax includes the head's rows that no token has.
         self.protocol = replace(self.job.protocol, vocabulary=self["text1.logits"].shape[1])
         self.scorer = scorer_for(self.protocol, self.job.config, DEVICE)

@@ -26,9 +26,7 @@ class Plain:
 
     def __init__(self, config):
         self.job = prepare_job(config, DEVICE)
-        self.config, self.policy = self.job.config, load_models(self.job, DEVICE).student
-        for parameter in self.policy.parameters():
-            parameter.data = parameter.data.to(DEVICE, self.policy.dtype, copy=True)
+        self.config, self.policy = self.job.config, load_models(self.job, DEVICE).student.place(DEVICE)
 
     def sample(self, imposed=None, **changes):
         batch = replace(training_batch(self.job, 1), imposed=imposed or {})
