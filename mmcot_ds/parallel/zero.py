@@ -38,7 +38,8 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     # It calls collectives by names that torch 2.13 deprecates, which the user can do nothing about.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Nothing else reads this table, and filling it would run compilers too.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     if CutFreeAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
         supported.append(CutFreeAdamW)
     return deepspeed
