@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     benchmark = command("benchmark", "Time a workload on random weights, beside TRL where it can do the same work.")
     benchmark.add_argument(
-        "--workload", required=True, choices=("g1", "decode", "opd", "interleaved", "schedule", "cpu")
+        "--workload", required=True, choices=("g1", "decode", "opd", "interleaved", "schedule", "cpu", "scale")
     )
     benchmark.add_argument("--output", type=Path, required=True, metavar="FILE", help="for the figures, as JSON")
     benchmark.set_defaults(action=_benchmark)

@@ -5,6 +5,7 @@ import shutil
 import statistics
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,9 +28,10 @@ from plain_bagel import END, START, PlainBagel, prompt_blocks
 from safetensors.torch import load_file
 from tiny_bagel import FIRST_IMAGE, Plain, small_job
 
-from mmcot_ds import load_config, load_rollouts
+from mmcot_ds import FlowBlock, load_config, load_rollouts, train
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.cli import main
+from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.loaded import load_models
@@ -168,6 +170,28 @@ def demonstrations(bagel, folder):
 
 
 SFT = {"loss": {"sft/all/text": 1, "sft/all/image": 1}, "rollout__prompts": 2}
+
+
+def keeping_what_arrives(config):
+    real = ProcessContext.exchange
+
+    def exchange(context, outgoing):
+        parts = real(context, outgoing)
+        with Path(f"{config.run.output_dir}.arrived-{context.rank}").open("ab") as file:
+            file.writelines(parts)
+        return parts
+
+    ProcessContext.exchange = exchange
+    train(config)
+
+
+def test_an_image_reaches_only_the_ranks_that_judge_it_and_train_on_it(job, tmp_path):
+    config = job(run__updates=1, **FIRST_IMAGE)
+    run_training(config, 4, action=keeping_what_arrives)
+    arrived = [(tmp_path / f"run.arrived-{rank}").read_bytes() for rank in range(4)]
+    images = [block for t in load_rollouts(tmp_path / "run", 1) for block in t.blocks if isinstance(block, FlowBlock)]
+    tensors = [x for image in images for x in (image.states, image.latent, image.pixels)]
+    assert {sum(x.numpy().tobytes() in messages for messages in arrived) for x in tensors} == {1, 2}
 
 
 def test_a_demonstration_asks_as_the_model_would(job, bagel, tmp_path):

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from helpers import DEVICE
+from helpers import DEVICE, read_jsonl, verdicts_of
 
 from mmcot_ds.benchmark import inputs, workloads
 from mmcot_ds.benchmark.inputs import Shape, Work
@@ -38,6 +38,14 @@ def test_decode(work):
 def test_interleaved(work):
     found = workloads.interleaved(replace(work, prompts=8, new_tokens=40, repeats=1), side=2)
     assert found["text_only"]["tokens"] == 4 * 6 and 16 * 10 < found["ours"]["tokens"] <= 16 * 40
+
+
+def test_scale_grows_one_size_at_a_time(work):
+    found = workloads.scale(replace(work, model="tiny", new_tokens=2, repeats=1, rows=50))
+    cases = ("base", "samples", "response", "data")
+    assert [found[case]["mean_length"] for case in cases] == [2, 2, 20, 2]
+    assert [len(read_jsonl(next((work.folder / case).glob("*.jsonl")))) for case in cases] == [50, 50, 50, 500]
+    assert [len(verdicts_of(next((work.folder / case).glob("tmp*")), 1)) for case in cases] == [4, 40, 4, 4]
 
 
 def test_every_schedule_samples_the_same_lengths(work, monkeypatch):

@@ -16,7 +16,7 @@ from mmcot_ds.objectives.grpo import group_advantages, policy_loss, reference_kl
 from mmcot_ds.objectives.opd import distillation_loss
 from mmcot_ds.objectives.scores import Scores
 from mmcot_ds.training.estimates import accuracy_metrics, mean_and_error
-from mmcot_ds.training.plan import plan_step, plan_steps, tokens
+from mmcot_ds.training.plan import plan_step, plan_steps, split, tokens
 from mmcot_ds.training.schedule import learning_rate
 
 
@@ -199,6 +199,18 @@ def test_a_plan_holds_each_judged_trajectory_once_within_the_budget(seed):
 def test_schedules(schedule, rates):
     config = TrainerConfig(lr=2, schedule=schedule, warmup_steps=2)
     assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_piece_goes_to_the_first_micro_batch_with_room(seed):
+    chance, expected = random.Random(seed), []
+    outcomes = [outcome(group, prompt=1, length=chance.randint(1, 60)) for group in range(200)]
+    for piece in sorted(outcomes, key=lambda each: each.cost, reverse=True):
+        if roomy := [batch for batch in expected if sum(each.cost for each in batch) + piece.cost <= 50]:
+            roomy[0].append(piece)
+        else:
+            expected.append([piece])
+    assert split(outcomes, 50) == sorted(expected, key=tokens, reverse=True)
 
 
 def test_the_standard_error_counts_prompts_rather_than_samples():

@@ -23,6 +23,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "tiny": Shape("llama", 8192, 64, 192, 2, 2, 1, True),  # so small that the work around the model shows
     "135M": Shape("llama", 49152, 576, 1536, 30, 9, 3, True),  # SmolLM2
     "1.5B": Shape("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "7B": Shape("qwen2", 151936, 3584, 18944, 28, 28, 4, False),  # with the other's vocabulary, to teach it
@@ -43,10 +44,11 @@ class Work:
     new_tokens: int
     teacher: str | None = None
     repeats: int = 3  # after one that warms up
+    rows: int = 0  # of the data, where that is more than the updates need
 
     @property
     def data(self) -> Path:
-        return self.folder / f"prompts-{self.prompts}x{self.prompt_tokens}.jsonl"
+        return self.folder / f"prompts-{self.prompts}x{self.prompt_tokens}-{self.rows}.jsonl"
 
 
 def write_inputs(work: Work) -> None:
@@ -55,7 +57,7 @@ def write_inputs(work: Work) -> None:
             _write_model(work.folder / name, SHAPES[name], work.device)
     letters = random.Random(0)  # each is one token
     with work.data.open("w") as file:
-        for _ in range(work.prompts * (work.repeats + 1)):
+        for _ in range(max(work.rows, work.prompts * (work.repeats + 1))):
             prompt = "".join(letters.choices(string.ascii_letters, k=work.prompt_tokens))
             file.write(json.dumps({"prompt": prompt}) + "\n")
 

@@ -51,7 +51,9 @@ def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
         changes["parallel.ds_config"] = str(file)
     config, rows = job_config(work, changes), []
     with join_ranks(config.parallel) as context, ExitStack() as cleanup:
+        begun = now(work.device)
         started = start(config, context, cleanup, phases := Phases(context))
+        start_seconds = now(work.device) - begun
         assert started.trainer is not None
         for update in range(1, work.repeats + 2):
             begun = now(work.device)
@@ -61,6 +63,7 @@ def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
     timed: list[Any] = rows[1:]
     return {
         "seconds": spread([row["seconds"] for row in timed]),
+        "start_seconds": start_seconds,
         "phases": {k[5:]: statistics.median(row[k] for row in timed) for k in timed[0] if k.startswith("time/")},
         "mean_length": statistics.fmean(row["completions/mean_length"] for row in timed),
         "logprob_gap": max(row["logprob_gap"] or 0 for row in rows),

@@ -98,6 +98,24 @@ def schedule(work: Work) -> Figures:
     return found | {f"{name}_over_perfect": _ratio(found[name], found["perfect"]) for name in ("static", "dynamic")}
 
 
+def scale(work: Work) -> Figures:
+    """The job, and then ten times each of its sizes. Each has a folder of its own, and so tokenises its data anew."""
+    sizes = {"samples": "prompts", "response": "new_tokens", "data": "rows"}
+    cases = {name: replace(work, **{size: 10 * getattr(work, size)}) for name, size in sizes.items()}
+    found = {}
+    for name, sized in ({"base": work} | cases).items():
+        case = replace(sized, folder=work.folder / name)
+        _prepare(case)
+        found[name] = apart(partial(time_updates, case), threads=1)
+    base = found["base"]
+    growth = {
+        name: {"seconds": _ratio(found[name], base)}
+        | {key: found[name][key] / base[key] for key in ("start_seconds", "peak_memory_gib")}
+        for name in sizes
+    }
+    return found | {"growth": growth}
+
+
 class Workload(NamedTuple):
     run: Callable[[Work], Figures]
     work: Work
@@ -112,13 +130,14 @@ WORKLOADS = {
     "interleaved": Workload(interleaved, replace(_G1, prompts=32, new_tokens=2048, repeats=1)),
     "schedule": Workload(schedule, replace(_CPU, prompts=12, samples=4, prompt_tokens=8, new_tokens=24)),
     "cpu": Workload(updates, _CPU),
+    "scale": Workload(scale, replace(_CPU, model="tiny", prompts=32, rows=20_000)),
 }
 
 
 def run_benchmark(name: str, output: Path) -> None:
     run, work = WORKLOADS[name]
     if work.device == "cuda" and not torch.cuda.is_available():
-        raise InputError(f"The workload '{name}' needs a GPU. 'cpu' and 'schedule' don't.")
+        raise InputError(f"The workload '{name}' needs a GPU. 'cpu', 'schedule' and 'scale' don't.")
     libraries = ["torch", "transformers", "deepspeed", *["trl"] * (run is updates)]
     if find_spec(libraries[-1]) is None:
         raise InputError(f"The workload '{name}' needs TRL: pip install '.[bench]'")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from itertools import groupby, pairwise
 
 from mmcot_ds.config.schema import TrainerConfig
@@ -62,14 +63,22 @@ def split(outcomes: Sequence[Outcome], budget: int) -> list[MicroBatch]:
                 room = budget - (outcome.prompt_length - 1)
             pieces[-1].append(outcome)
             room -= outcome.cost
+    return sorted(_first_fit(pieces, budget), key=tokens, reverse=True)
+
+
+def _first_fit(pieces: list[MicroBatch], budget: int) -> list[MicroBatch]:
+    """Pieces only get smaller, so a batch that has room for one has room for the next, until it is added to."""
     batches: list[MicroBatch] = []
-    rooms: list[int] = []
+    roomy: list[tuple[int, int]] = []  # a heap of (index, load)
+    others: list[tuple[int, int]] = []  # a heap of (load, index)
     for piece in sorted(pieces, key=tokens, reverse=True):
         size = tokens(piece)
-        index = next((i for i, room in enumerate(rooms) if size <= room), len(rooms))
-        if index == len(rooms):
+        while others and others[0][0] + size <= budget:
+            load, index = heappop(others)
+            heappush(roomy, (index, load))
+        index, load = heappop(roomy) if roomy else (len(batches), 0)
+        if index == len(batches):
             batches.append([])
-            rooms.append(budget)
         batches[index] += piece
-        rooms[index] -= size
-    return sorted(batches, key=tokens, reverse=True)
+        heappush(others, (load + size, index))
+    return batches
