@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: install
 	$(BIN)/mmcot-ds demo
 
+# Compiled first, or each of the many ranks would compile them again wherever Python is told to write no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q mmcot_ds tests
 	$(BIN)/pytest -n 2 --dist worksteal -q
 
 lint: install

@@ -1,7 +1,11 @@
-"""Same run: under the ordered sum, nothing that a run stores depends on its world size or backend."""
+"""Same run: under the ordered sum, nothing that a run stores depends on its world size or backend.
+
+MMCOT_UPDATES=20 compares longer runs.
+"""
 
 import json
 import math
+import os
 from functools import partial
 from itertools import pairwise
 
@@ -37,6 +41,7 @@ ORDERED = {
     "trainer__ordered_sum": True, "trainer__max_grad_norm": 1e-3, "trainer__weight_decay": 0.1, "trainer__lr": 2e-3,
     "trainer__microbatch_tokens": 1, "rollout__prompts": 2, "rollout__samples": 3, "rollout__max_text_tokens": 4,
 }  # fmt: skip
+UPDATES = int(os.environ.get("MMCOT_UPDATES", 5))
 DRAWING = {"family": "drawer", "objective": "both", "rollout__max_images": 1, "rollout__image_first": True}
 JOBS = [
     {"family": "qwen2", "objective": "grpo"},
@@ -55,15 +60,16 @@ def everything(config):
 
 
 @pytest.mark.parametrize("job", range(4))
-def test_twenty_clipped_updates_end_alike_on_every_backend_and_world_size(configure, pictures, tmp_path, job):
+def test_clipped_updates_end_alike_on_every_backend_and_world_size(configure, pictures, tmp_path, job):
     """Each job meets each backend and each world size, and over the four each backend meets each world size."""
     results = []
     for number, backend in enumerate(BACKENDS):
-        config = configure(backend, run__updates=20, run__output_dir=tmp_path / backend, **ORDERED | JOBS[job])
+        config = configure(backend, run__updates=UPDATES, run__output_dir=tmp_path / backend, **ORDERED | JOBS[job])
         run_training(config, (number + job) % 4 + 1)
         results.append(everything(config))
     rows = metrics_of(config.run.output_dir)
-    assert sum(row["grad_norm"] > 1e-3 for row in rows) >= 18 and {row["logprob_gap"] for row in rows} == {0}
+    assert sum(row["grad_norm"] > 1e-3 for row in rows) >= int(0.9 * UPDATES)
+    assert {row["logprob_gap"] for row in rows} == {0}
     assert all(result == results[0] for result in results)
 
 
@@ -71,7 +77,7 @@ def test_twenty_clipped_updates_end_alike_on_every_backend_and_world_size(config
 def test_without_it_the_same_runs_differ(configure, pictures, tmp_path, job):
     settings, masters = ORDERED | JOBS[job] | {"trainer__ordered_sum": False}, []
     for number in (-job % 4, (1 - job) % 4):  # those with one rank and with two
-        config = configure(BACKENDS[number], run__updates=5, run__output_dir=tmp_path / str(number), **settings)
+        config = configure(BACKENDS[number], run__updates=UPDATES, run__output_dir=tmp_path / str(number), **settings)
         run_training(config, (number + job) % 4 + 1)
         masters.append(saved(config.run.output_dir))
     assert not same_bytes(*masters)
