@@ -1,6 +1,7 @@
 """Tiny models with awkward sizes, and ways to run ranks."""
 
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -20,6 +21,7 @@ from mmcot_ds.training.scoring import Scorer
 from mmcot_ds.trajectory import Prompt, digest
 
 ROOT = Path(__file__).parents[1]
+LONG = os.environ.get("MMCOT_LONG") == "1"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # AdamW's first moment is then the gradient
 BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")

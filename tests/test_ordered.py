@@ -1,11 +1,7 @@
-"""Same run: under the ordered sum, nothing that a run stores depends on its world size or backend.
-
-MMCOT_UPDATES=20 compares longer runs.
-"""
+"""Same run: under the ordered sum, nothing that a run stores depends on its world size or backend."""
 
 import json
 import math
-import os
 from functools import partial
 from itertools import pairwise
 
@@ -15,6 +11,7 @@ import torch.distributed as dist
 from helpers import (
     BACKENDS,
     DEVICE,
+    LONG,
     RAW_GRADIENT,
     ROOT,
     draws_of,
@@ -41,7 +38,7 @@ ORDERED = {
     "trainer__ordered_sum": True, "trainer__max_grad_norm": 1e-3, "trainer__weight_decay": 0.1, "trainer__lr": 2e-3,
     "trainer__microbatch_tokens": 1, "rollout__prompts": 2, "rollout__samples": 3, "rollout__max_text_tokens": 4,
 }  # fmt: skip
-UPDATES = int(os.environ.get("MMCOT_UPDATES", 5))
+UPDATES = 20 if LONG else 5
 DRAWING = {"family": "drawer", "objective": "both", "rollout__max_images": 1, "rollout__image_first": True}
 JOBS = [
     {"family": "qwen2", "objective": "grpo"},

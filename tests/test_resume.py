@@ -1,4 +1,4 @@
-"""Runs that are killed, stopped, damaged or moved. MMCOT_KILLS=30 runs more of the seeded kills."""
+"""Runs that are killed, stopped, damaged or moved."""
 
 import errno
 import json
@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 from helpers import (
     DEVICE,
+    LONG,
     ROOT,
     draws_of,
     metrics_of,
@@ -136,7 +137,7 @@ def unbroken(assets, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MMCOT_KILLS", 4))))
+@pytest.mark.parametrize("seed", range(30 if LONG else 4))
 def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(configure, tmp_path, unbroken, seed):
     rng, place, backend = random.Random(seed), list(PLACES)[seed % 4], ["zero3", "fsdp2"][(seed + seed // 4) % 2]
     update, victims = rng.choice([2, 4, 6] if place == "save" else range(1, 7)), rng.choice([[0], [1], [0, 1]])

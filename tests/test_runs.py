@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import reference
 import torch
-from helpers import BACKENDS, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_model
+from helpers import BACKENDS, LONG, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_model
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,6 +21,15 @@ from mmcot_ds.cli import main
 from mmcot_ds.config.schema import TrackingConfig
 
 
+def test_the_default_run_learns_an_easy_reward_in_a_few_updates(tmp_path):
+    (tmp_path / "easy.py").write_text("def seven(completions): return [float('7' in str(c)) for c in completions]")
+    settings = {"reward.functions": [f"{tmp_path}/easy.py:seven"], "run.updates": 8, "rollout.prompts": 4}
+    run_training(load_config(None, settings | {"run.output_dir": tmp_path / "run", "tracking.wandb": "disabled"}))
+    before, after = read_jsonl(tmp_path / "run" / "eval.jsonl")
+    assert after["eval/reward"] > before["eval/reward"] + 0.25
+
+
+@pytest.mark.skipif(not LONG, reason="needs MMCOT_LONG=1")
 def test_the_default_run_learns(tmp_path):
     run_training(load_config(None, {"run.output_dir": tmp_path / "run", "tracking.wandb": "disabled"}))
     before, *_, after = read_jsonl(tmp_path / "run" / "eval.jsonl")
