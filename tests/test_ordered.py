@@ -65,7 +65,7 @@ def test_clipped_updates_end_alike_on_every_backend_and_world_size(configure, pi
         run_training(config, (number + job) % 4 + 1)
         results.append(everything(config))
     rows = metrics_of(config.run.output_dir)
-    assert sum(row["grad_norm"] > 1e-3 for row in rows) >= int(0.9 * UPDATES)
+    assert sum(row["grad_norm"] > 1e-3 for row in rows) >= 0.9 * UPDATES
     assert {row["logprob_gap"] for row in rows} == {0}
     assert all(result == results[0] for result in results)
 
