@@ -48,7 +48,7 @@ class Work:
 
     @property
     def data(self) -> Path:
-        return self.folder / f"prompts-{self.prompts}x{self.prompt_tokens}-{self.rows}.jsonl"
+        return self.folder / f"prompts-{self.prompts}x{self.prompt_tokens}.jsonl"
 
 
 def write_inputs(work: Work) -> None:
