@@ -17,12 +17,13 @@ from safetensors.torch import load_file
 from mmcot_ds import load_config
 from mmcot_ds.config.bagel import BagelConfig
 from mmcot_ds.data import blocks
+from mmcot_ds.kernels.distribution import softmax
 from mmcot_ds.models.bagel import flow
 from mmcot_ds.models.bagel.autoencoder import Autoencoder
 from mmcot_ds.models.bagel.pixels import Resizer, cut
 from mmcot_ds.models.policy import Head
 from mmcot_ds.rollout import decoding, flow_script
-from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.training.flow_scoring import scorer_for
 from mmcot_ds.training.job import prepare_job
@@ -98,9 +99,15 @@ class Original:
             self.decoded += [own.decode(*arguments), pixels(own, *arguments)]
             return self["decode.image"]
 
+        def forcing(*arguments):
+            distribution = softmax(*arguments)
+            distribution.draw = lambda *_: torch.tensor([next(forced)], device=DEVICE)
+            return distribution
+
         with self.monkeypatch.context() as patch:
+            patch.setitem(STEPS_AHEAD, DEVICE.type, 0)  # a step too many would use up a forced token
             if texts:
-                patch.setattr(decoding, "sample", lambda *_: torch.tensor([next(forced)], device=DEVICE))
+                patch.setattr(decoding, "softmax", forcing)
             patch.setattr(Head, "__call__", spy_on_head)
             patch.setattr(flow, "guide", spy_on_guide)
             patch.setattr(Autoencoder, "pixels", stored_pixels)

@@ -15,6 +15,7 @@ from tiny_bagel import FIRST_IMAGE, Plain, small_job
 
 from mmcot_ds import FlowBlock, TextBlock
 from mmcot_ds.models.bagel.flow import Step
+from mmcot_ds.rollout.engine import STEPS_AHEAD
 from mmcot_ds.trajectory import digest
 
 
@@ -41,7 +42,8 @@ def test_large_images_have_the_same_bits_in_any_batch_and_on_any_threads(job, dt
 
 
 @pytest.mark.parametrize("ask", ["token", "marker", "always"])
-def test_how_a_model_asks_for_an_image(job, ask):
+def test_how_a_model_asks_for_an_image(job, ask, monkeypatch):
+    monkeypatch.setitem(STEPS_AHEAD, "cpu", 1)  # so that the image follows a step too many
     marker = {"rollout__flow__marker": "e"} if ask == "marker" else {}
     plain = Plain(job(rollout__flow__ask=ask, rollout__samples=12, rollout__max_images=1, **marker))
     trajectories = plain.sample()

@@ -40,6 +40,12 @@ def test_interleaved(work):
     assert found["text_only"]["tokens"] == 4 * 6 and 16 * 10 < found["ours"]["tokens"] <= 16 * 40
 
 
+def test_the_longest_response_of_interleaved_fits_its_model(work):
+    full = workloads.WORKLOADS["interleaved"].work
+    context = json.loads((work.folder / "1.5B" / "config.json").read_text())["max_position_embeddings"]
+    assert full.prompt_tokens + 4 * full.new_tokens + 3 * 257 <= context
+
+
 def test_scale_grows_one_size_at_a_time(work):
     found = workloads.scale(replace(work, model="tiny", new_tokens=2, repeats=1, rows=50))
     cases = ("base", "samples", "response", "data")

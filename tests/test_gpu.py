@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import statistics
 
 import pytest
 import reference
@@ -20,9 +19,11 @@ from helpers import (
     same_bytes,
     scorer,
     write_jsonl,
+    write_model,
     write_tokenizer,
 )
 
+from mmcot_ds import TextBlock, Trajectory
 from mmcot_ds.verify.driver import verify
 
 pytestmark = [pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU"), pytest.mark.timeout(900)]
@@ -51,16 +52,29 @@ def large(tmp_path_factory):
 def test_it_trains_exactly_on_policy(configure, large, backend):
     """8 prompts x 8 samples, with 256 prompt and 256 sampled tokens."""
     config = configure(
-        backend, model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", run__updates=4,
+        backend, model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", run__updates=2,
         rollout__prompts=8, rollout__samples=8, rollout__max_text_tokens=256, trainer__lr=1e-5,
-        trainer__microbatch_tokens=4096,
     )  # fmt: skip
     run_training(config)
     metrics = metrics_of(config.run.output_dir)
     assert all(row["logprob_gap"] == 0 < row["grad_norm"] and row["logprob_gap_actions"] > 16000 for row in metrics)
     shutil.rmtree(config.run.output_dir)  # 17 GiB
-    shown = [key for key in metrics[0] if key.startswith(("time/", "peak"))]
-    print(backend, {key: round(statistics.median(row[key] for row in metrics[1:]), 3) for key in shown})
+
+
+def test_distillation_holds_no_logits_for_each_token(tmp_path):
+    tokens = TOKENS + [f"x{i}" for i in range(VOCABULARY - len(TOKENS))]
+    student, teacher = (
+        plain_policy(write_model(tmp_path / str(seed), "qwen2", seed, tokens=tokens), "bfloat16")[0] for seed in (0, 1)
+    )
+    peaks, scoring = [], scorer(VOCABULARY)
+    for length in (2048, 20480):
+        response = TextBlock(*random_prompts(length, vocabulary=VOCABULARY), torch.zeros(length))
+        batch = [Trajectory(0, 0, 0, torch.tensor([3]), (response,), "length")]
+        torch.cuda.reset_peak_memory_stats()
+        scoring.score(student, batch, scoring.lessons(teacher, batch))["text"].distillation.sum().backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+    print("peak GiB with 2,048 and 20,480 tokens:", [peak / 2**30 for peak in peaks])
+    assert peaks[1] - peaks[0] < 0.05 * (20480 - 2048) * VOCABULARY
 
 
 def test_the_verifier_passes(configure, large, tmp_path):

@@ -12,7 +12,7 @@ from multimodal import CODEC, END, PLACEHOLDER, START, TOWERS, Stock, chosen, fi
 from PIL import Image
 
 from mmcot_ds import ImageBlock, TextBlock
-from mmcot_ds.rollout.engine import RolloutEngine
+from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.loaded import load_models
@@ -79,9 +79,10 @@ def test_log_probs_and_gradients_match_transformers(plain, family, changes):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("family", "changes"), CASES)
-def test_slots_threads_and_packing_change_no_bit(plain, family, changes, dtype):
+def test_slots_threads_and_packing_change_no_bit(plain, family, changes, dtype, monkeypatch):
     ours, threads = plain(family, model__dtype=dtype, **changes), torch.get_num_threads()
     first = ours.sample()
+    monkeypatch.setitem(STEPS_AHEAD, DEVICE.type, 1 - STEPS_AHEAD[DEVICE.type])
     torch.set_num_threads(3)
     try:
         assert list(map(digest, ours.sample(slots=3, cuda_graphs=False))) == list(map(digest, first))

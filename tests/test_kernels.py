@@ -1,12 +1,17 @@
 """Each kernel against its formula in float64, and for batch invariance. Without a GPU, Triton runs interpreted."""
 
+from functools import partial
+from importlib.util import find_spec
+
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, relative_error, same_bytes
+from helpers import DEVICE, generate, plain_policy, random_prompts, relative_error, same_bytes, scorer
 
 from mmcot_ds.kernels import cpu, ops, self_test, vocabulary
+from mmcot_ds.kernels.distribution import Table, softmax
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.models.protocol import MASKED
 
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 1.2e-2}
 
@@ -23,7 +28,7 @@ def noise(request, monkeypatch):
         pytest.importorskip("triton")
         from mmcot_ds.kernels import cuda
 
-        monkeypatch.setattr(ops, "_kernels", lambda x: cuda)
+        monkeypatch.setattr(ops, "kernels_for", lambda x: cuda)
     generator = torch.Generator().manual_seed(0)
     return lambda *shape: torch.randn(shape, generator=generator).to(device, dtype)
 
@@ -43,6 +48,48 @@ def check_against(kernel, formula, *inputs):
 @pytest.mark.parametrize(("rows", "into", "out"), [(1, 40, 53), (70, 256, 96), (300, 7, 33)])
 def test_linear(noise, rows, into, out):
     check_against(ops.linear, F.linear, noise(rows, into), noise(out, into), noise(out))
+
+
+def parts_of_a_layer(noise, rows, bias=True):
+    """Each fused operation, the same from its parts given `linear` and `swiglu`, and its inputs."""
+    x, weights = noise(rows, 48) / 4, [noise(n, 48) for n in (80, 40, 40)]
+    biases = [noise(len(weight)) for weight in weights] if bias else []
+    yield (
+        lambda x, *w: torch.cat(ops.qkv(x, w[:3], w[3:] or [None] * 3), 1),
+        lambda linear, _, x, *w: torch.cat([linear(x, *w[i::3]) for i in range(3)], 1),
+        [x, *weights, *biases],
+    )
+    yield ops.add_linear, lambda linear, _, r, x, w: r + linear(x, w), [noise(rows, 80), x, weights[0]]
+    yield (
+        ops.add_mlp,
+        lambda linear, swiglu, r, x, gate, up, down: r + linear(swiglu(linear(x, gate), linear(x, up)), down),
+        [noise(rows, 48), x, noise(53, 48), noise(53, 48), noise(48, 53)],
+    )
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_fused_operations(noise, bias):
+    for fused, composed, inputs in parts_of_a_layer(noise, 37, bias):
+        check_against(fused, partial(composed, F.linear, lambda gate, up: F.silu(gate) * up), *inputs)
+
+
+@pytest.mark.parametrize("rows", self_test.ROW_COUNTS["cuda"])
+def test_fused_operations_have_the_bits_of_their_parts(noise, rows):
+    if not noise(1).is_cuda:
+        pytest.skip("needs a GPU")
+    for fused, composed, inputs in parts_of_a_layer(noise, rows):
+        expected = composed(ops.linear, ops.swiglu, *inputs)
+        assert same_bytes(fused(*inputs), expected)
+        with torch.no_grad():
+            assert same_bytes(fused(*inputs), expected)
+
+
+def test_frozen_weights_change_no_other_gradient(noise):
+    for fused, _, inputs in parts_of_a_layer(noise, 5):
+        trained = [x.clone().requires_grad_() for x in inputs]
+        for number, expected in enumerate(torch.autograd.grad(fused(*trained).square().sum(), trained)):
+            only = [*inputs[:number], trained[number], *inputs[number + 1 :]]
+            assert same_bytes(torch.autograd.grad(fused(*only).square().sum(), only[number])[0], expected)
 
 
 @pytest.mark.parametrize("shape", [(19, 40), (5, 3, 16), (3, 1536)])
@@ -73,7 +120,19 @@ def test_rotary(noise):
         )
         return torch.cat([turned.real, turned.imag], -1)
 
-    check_against(lambda x: ops.rotate(x, angles.cos(), angles.sin()), formula, noise(7, 3, 10))
+    def both(x):
+        return torch.cat(ops.rotate(x[:, :3], x[:, 3:], angles.cos(), angles.sin()), 1)
+
+    check_against(both, formula, noise(7, 5, 10))
+
+
+def test_rotating_into_pools_has_the_same_bits_and_leaves_other_rows(noise):
+    q, k, v, angles = noise(3, 5, 10), noise(3, 3, 10), noise(3, 3, 10), noise(3, 5).float() * 100
+    pools, rows = [noise(9, 3, 10), noise(9, 3, 10)], torch.tensor([7, 0, 4], device=q.device)
+    turned_q, turned_k = ops.rotate(q, k, angles.cos(), angles.sin())
+    expected = [pool.index_copy(0, rows, new) for pool, new in zip(pools, (turned_k, v), strict=True)]
+    assert same_bytes(ops.rotate_into(q, k, v, angles.cos(), angles.sin(), *pools, rows), turned_q)
+    assert all(map(same_bytes, pools, expected))
 
 
 @pytest.mark.parametrize(("width", "used"), [(35, 27), (9000, 8999)])
@@ -81,6 +140,57 @@ def test_log_softmax(noise, width, used):
     check_against(
         lambda z: ops.log_softmax(z, used, 0.7), lambda z: (z[:, :used] / 0.7).log_softmax(-1), noise(4, width)
     )
+
+
+@pytest.mark.parametrize(("width", "used"), [(35, 27), (17008, 17001)])
+def test_a_distribution_answers_as_its_table_would(noise, width, used):
+    logits, other = noise(4, width) * 2, noise(3, width + 5)
+    logits[:, 3] = other[:, 3] = MASKED
+    chosen = torch.tensor([0, 5, used - 1, 5], device=logits.device)
+    log_q = (other.double()[:, :used] / 0.7).log_softmax(-1)
+
+    def table(z):
+        return (z[:, :used] / 0.7).log_softmax(-1)
+
+    check_against(lambda z: softmax(z, used, 0.7).pick(chosen), lambda z: table(z)[range(4), chosen], logits)
+    check_against(
+        lambda z: softmax(z, used, 0.7).kl(softmax(other, used, 0.7)),
+        lambda z: F.kl_div(log_q, table(z)[:3], reduction="none", log_target=True).sum(1),
+        logits,
+    )
+    found = softmax(logits, used, 0.7)
+    assert relative_error(found.entropies(), torch.special.entr(table(logits.double()).exp()).sum(1)) < 3e-6
+    assert same_bytes(found.pick(chosen), Table(found.log_probs).pick(chosen))
+
+
+def test_a_draw_is_where_the_distribution_function_passes_the_noise(noise):
+    logits = noise(12, 4200)
+    logits[:, :2] = logits[:, 2040:2050] = logits[:, 4094:4096] = MASKED
+    running = logits[:, :4096].double().softmax(-1).cumsum(1)
+    wanted = torch.tensor([2, 4093, 2, 3, 700, 2039, 2050, 2051, 3000, 4092, 4093, 77], device=logits.device)
+    uniforms = (running[range(12), wanted] + running[range(12), wanted - 1]) / 2
+    uniforms[:2] = torch.tensor([0, 1])
+    assert softmax(logits, 4096).draw(uniforms).tolist() == wanted.tolist()
+    assert all(0 <= token < 4096 for token in softmax(logits[:2] * torch.nan, 4096).draw(uniforms[:2]).tolist())
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="there, all other tests run on Triton")
+def test_a_model_samples_and_learns_on_tritons_kernels_as_on_the_cpus(assets, monkeypatch):
+    pytest.importorskip("triton")
+    from mmcot_ds.kernels import cuda
+
+    student, teacher = (plain_policy(assets / name)[0] for name in ("qwen2", "teacher"))
+
+    def run():
+        drawn = generate(student, random_prompts(5), samples=2, max_text_tokens=3)
+        scores = scorer().score(student, drawn, scorer().lessons(teacher, drawn))["text"]
+        gradients = torch.autograd.grad((scores.log_probs + scores.distillation).sum(), list(student.parameters()))
+        return {"tokens": torch.cat([t.input_ids for t in drawn]), "old": scores.old_factor_log_probs,
+                **dict(enumerate(gradients))}  # fmt: skip
+
+    expected = run()
+    monkeypatch.setattr(ops, "kernels_for", lambda x: cuda)
+    assert all(relative_error(found, expected[name]) < 1e-4 for name, found in run().items())
 
 
 def test_logits_are_reduced_in_chunks(noise, monkeypatch):
@@ -100,6 +210,12 @@ def test_logits_are_reduced_in_chunks(noise, monkeypatch):
     assert set(seen) == {8, 5}
 
 
+@pytest.fixture
+def short_segments(monkeypatch):
+    if find_spec("triton"):
+        monkeypatch.setattr("mmcot_ds.kernels.cuda.flash.forward.SEGMENT_KEYS", 64)
+
+
 def shared_prefix_layout(device, bidirectional=False):
     """A prefix of 70, which ends within a tile, and two sequences that continue it."""
     prefix = torch.arange(70)
@@ -114,7 +230,7 @@ def shared_prefix_layout(device, bidirectional=False):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "bidirectional"), [(6, 2, 10, False), (2, 2, 128, True)])
-def test_attention(noise, heads, key_heads, dim, bidirectional):
+def test_attention(noise, heads, key_heads, dim, bidirectional, short_segments):
     q, k, v = noise(143, heads, dim), noise(143, key_heads, dim), noise(143, key_heads, dim)
     layout, visible = shared_prefix_layout(q.device, bidirectional)
 
@@ -126,16 +242,18 @@ def test_attention(noise, heads, key_heads, dim, bidirectional):
     check_against(lambda *x: ops.attention(*x, layout), formula, q, k, v)
 
 
-def test_decoding_from_a_scattered_cache_gives_the_bits_of_the_packed_pass(noise):
+def test_decoding_from_a_scattered_cache_gives_the_bits_of_the_packed_pass(noise, short_segments):
     q, k, v = noise(143, 6, 16), noise(143, 2, 16), noise(143, 2, 16)
-    if not q.is_cuda and ops._kernels(q) is not cpu:
-        pytest.skip("needs a GPU: Triton's interpreter multiplies with numpy, which is not batch-invariant")
     packed = ops.attention(q, k, v, shared_prefix_layout(q.device)[0])
     place = torch.randperm(200, generator=torch.Generator().manual_seed(0))[:143]
     pools = [torch.full((200, 2, 16), torch.nan).to(x).index_copy(0, place.to(x.device), x) for x in (k, v)]
     queries = [0, 63, 64, 69, 70, 127, 128, 139]
     layout = AttentionLayout.causal([place[: i + 1] for i in queries], [1] * len(queries), q.device)
-    assert same_bytes(ops.attention(q[queries], *pools, layout), packed[queries])
+    decoded = ops.attention(q[queries], *pools, layout)
+    if ops.fuses(q) and not q.is_cuda:  # Triton's interpreter multiplies with numpy, which is not batch-invariant
+        assert relative_error(decoded, packed[queries]) < 1e-6
+    else:
+        assert same_bytes(decoded, packed[queries])
 
 
 def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
@@ -146,7 +264,7 @@ def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
 
 
 SHAPES = self_test.KernelShapes(
-    frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 9, 3, 64, 1003, 1001, 5
+    frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 576, 1536, 9, 3, 64, 1003, 1001, 5
 )
 
 
@@ -156,7 +274,7 @@ SHAPES = self_test.KernelShapes(
 )
 def test_the_self_test_passes_here_and_names_a_kernel_that_depends_on_its_batch(monkeypatch, dtype, kernel, named):
     self_test.check_invariance(SHAPES, dtype, DEVICE)
-    kernels = ops._kernels(torch.zeros(1, device=DEVICE))
+    kernels = ops.kernels_for(torch.zeros(1, device=DEVICE))
     real = getattr(kernels, kernel)
     monkeypatch.setattr(kernels, kernel, lambda x, *rest: real(x, *rest) * (1 + torch.finfo(dtype).eps * (len(x) == 1)))
     with pytest.raises(self_test.InvarianceError, match=named):

@@ -11,6 +11,7 @@ from helpers import outcome, relative_error
 
 from mmcot_ds import load_config
 from mmcot_ds.config.schema import GrpoConfig, OpdConfig, TrainerConfig
+from mmcot_ds.kernels.distribution import Table
 from mmcot_ds.objectives.components import build_components, denominator
 from mmcot_ds.objectives.grpo import group_advantages, policy_loss, reference_kl
 from mmcot_ds.objectives.opd import distillation_loss
@@ -100,7 +101,7 @@ def test_divergences_match_their_formulas(settings, clip):
     teacher = (logits + noise * torch.linspace(0, 3, 30)[:, None]).log_softmax(-1)
     sampled = torch.randint(19, (30,), generator=generator)
     logits.requires_grad_()
-    losses, divergences = distillation_loss(logits.log_softmax(-1), teacher, sampled, config)
+    losses, divergences = distillation_loss(Table(logits.log_softmax(-1)), Table(teacher), sampled, config)
     expected = formulas.opd(logits.softmax(-1), teacher.exp(), sampled, config)
     assert relative_error(losses, expected) < 1e-10
     assert relative_error(*(torch.autograd.grad(x.sum(), logits)[0] for x in (losses, expected))) < 1e-8
@@ -112,7 +113,7 @@ def test_the_tail_keeps_its_digits_where_the_student_is_certain(divergence):
     logits, teacher = torch.tensor([[60.0, 30, 0, 0]], requires_grad=True), torch.zeros(1, 4).log_softmax(-1)
     losses = [
         distillation_loss(
-            logits.log_softmax(-1), teacher, torch.tensor([0]), OpdConfig(divergence=divergence, top_k=k)
+            Table(logits.log_softmax(-1)), Table(teacher), torch.tensor([0]), OpdConfig(divergence=divergence, top_k=k)
         )[0]
         for k in (2, 0)
     ]  # the two tokens of the tail are alike to both, so merging them loses nothing

@@ -10,7 +10,7 @@ from helpers import DEVICE, STOP_TOKENS, TOKENS, generate, plain_policy, random_
 from mmcot_ds import ImageBlock, TextBlock, Trajectory
 from mmcot_ds.config.schema import GrpoConfig, RolloutConfig
 from mmcot_ds.objectives.grpo import policy_loss
-from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, StaticSchedule
 from mmcot_ds.training.exchange import into_groups
 from mmcot_ds.trajectory import Prompt, deserialize, digest, serialize
@@ -32,6 +32,19 @@ def test_slots_and_graphs_change_no_bit_and_training_reproduces_them(assets, fam
     for packing in (first, first[::-1], first[7:8]):
         scores = scorer().score(policy, packing)["text"]
         assert same_bytes(scores.factor_log_probs, scores.old_factor_log_probs)
+
+
+def test_a_step_that_starts_before_the_last_is_read_changes_no_bit(assets, monkeypatch):
+    policy, _ = plain_policy(assets / "qwen2")
+    rows, found, steps = [], [], []
+    policy.model.norm.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    for ahead in (0, 1):
+        monkeypatch.setitem(STEPS_AHEAD, DEVICE.type, ahead)
+        rows.clear()
+        found.append(generate(policy, PROMPTS, slots=4, cuda_graphs=False))
+        steps.append(sum(rows))
+    assert digests(found[0]) == digests(found[1])
+    assert steps[1] - steps[0] == sum(len(t.text_ids) < 14 for t in found[0]) > 0
 
 
 def test_an_engine_that_is_reused_and_grows_gives_what_a_fresh_one_does(assets):
@@ -117,7 +130,8 @@ def test_the_seed_changes_draws_and_members_of_a_group_differ(assets):
     assert len({tuple(t.input_ids.tolist()) for t in first + second}) == 24
 
 
-def test_a_groups_prompt_is_computed_once_and_slots_are_refilled_as_they_free_up(assets):
+def test_a_groups_prompt_is_computed_once_and_slots_are_refilled_as_they_free_up(assets, monkeypatch):
+    monkeypatch.setitem(STEPS_AHEAD, DEVICE.type, 0)
     policy, _ = plain_policy(assets / "qwen2")
     rows = []
     policy.model.norm.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))

@@ -70,7 +70,7 @@ def _write_model(folder: Path, shape: Shape, device: str) -> None:
     tokens += [f"x{number}" for number in range(shape.vocab_size - len(tokens))]
     backend = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges=[]))
     PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=tokens[0], eos_token=tokens[1]).save_pretrained(folder)
-    config = AutoConfig.for_model(**shape._asdict(), max_position_embeddings=8192, bos_token_id=None, eos_token_id=1)
+    config = AutoConfig.for_model(**shape._asdict(), max_position_embeddings=32768, bos_token_id=None, eos_token_id=1)
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -6,8 +6,8 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import pairwise
-from typing import Any
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,8 +19,9 @@ from mmcot_ds.config.schema import Config
 from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rollout.decoding import Decoder
-from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine, Sample
-from mmcot_ds.rollout.script import Draw, Feed, Script
+from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+from mmcot_ds.rollout.sample import Sample
+from mmcot_ds.rollout.script import Decode, Script
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.ledger import RunLedger
 from mmcot_ds.training.loaded import load_models
@@ -72,40 +73,49 @@ def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
 
 
 def _steered(script: Script, course: Course, protocol: TokenProtocol) -> Script:
-    """Replaces drawn tokens, after they were paid for, so that each text block has its planned length."""
+    """Gives each text block its planned length, and replaces its last token after that was paid for."""
     stop, begin = min(protocol.stop_tokens), protocol.drawing.begin if protocol.drawing else -1
-    planned = [token for length in course for token in [*[2] * (length - 1), begin]]
-    tokens, request = iter([*planned[:-1], stop]), next(script)
-    while True:
-        assert isinstance(request, Feed)
-        draw: Draw = yield request
-        in_image = request.token == begin or request.place >= 0
+    request = next(script)
+    for number, length in enumerate(course, 1):
+        assert isinstance(request, Decode)
+        *feeds, last = islice(request.feeds, length)
+        draws = yield Decode(iter([*feeds, last._replace(due=begin if number < len(course) else stop)]))
         try:
-            request = script.send(draw if in_image else draw._replace(token=next(tokens)))
+            image = script.send(draws)
         except StopIteration as end:
             return end.value
+        request = script.send((yield image))
+    raise AssertionError("the response outlasted its course")
+
+
+class _Step(NamedTuple):
+    end: float
+    running: int  # sequences
+    draws: int  # that were kept
 
 
 class _Engine(RolloutEngine):
-    """Follows planned courses, and notes when each decode step ended and how many sequences it had."""
+    """Follows planned courses, and takes note of each decode step as its draws arrive."""
 
     courses: Sequence[Course]
-    steps: list[tuple[float, int]]
+    steps: list[_Step]
 
     def script(self, batch: RolloutBatch, group: int, sample: int) -> Script:
         course = self.courses[group * batch.samples + sample]
         return _steered(super().script(batch, group, sample), course, self._protocol)
 
     def serve(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
+        before = sum(sample.tokens for sample in running)
         replies = super().serve(decoder, running)
-        self.steps.append((time.perf_counter(), len(replies)))
+        if draws := sum(sample.tokens for sample in running) - before:
+            self.steps.append(_Step(time.perf_counter(), len(running), draws))
         return replies
 
 
 @torch.no_grad()
 def time_rollouts(work: Work, courses: Sequence[Course], changes: Mapping[str, Any]) -> Figures | None:
     """Full steps include the prompts that were admitted since the step before."""
-    config, seconds, rates, sequences = job_config(work, changes), [], [], []
+    config, seconds, steps, rates, sequences = job_config(work, changes), [], [], [], []
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size)
         policy = load_models(job, context.device).student.place(context.device)
@@ -117,12 +127,14 @@ def time_rollouts(work: Work, courses: Sequence[Course], changes: Mapping[str, A
             produced = sample_share(engine, config.rollout, context, training_batch(job, update))
             seconds.append(max(context.share(now(work.device) - begun)))
             sequences = context.share(len(produced))
-            full = [end - start for (start, _), (end, count) in pairwise(engine.steps) if count == config.rollout.slots]
-            rates.append(statistics.fmean(full))
+            full = [(b.end - a.end, b.draws) for a, b in pairwise(engine.steps) if b.running == config.rollout.slots]
+            taken, draws = map(sum, zip(*full, strict=True))
+            steps.append(taken / len(full))
+            rates.append(draws / taken)
         figures = {
             "seconds": spread(seconds[1:]),
-            "full_step_ms": spread([1e3 * step for step in rates[1:]]),
-            "tokens_per_second": config.rollout.slots / statistics.median(rates[1:]),
+            "full_step_ms": spread([1e3 * step for step in steps[1:]]),
+            "tokens_per_second": statistics.median(rates[1:]),
             "sequences_by_rank": sequences,
             "tokens": sum(context.share(sum(len(t.input_ids) - t.prompt_length for t in produced))),
             "peak_memory_gib": peak_memory_gib(context.device),

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from mmcot_ds import __version__
-from mmcot_ds.artifacts.files import write_atomically
+from mmcot_ds.artifacts.files import flush, write_atomically
 from mmcot_ds.benchmark.inputs import Work, write_inputs
 from mmcot_ds.benchmark.ours import Course, time_rollouts, time_updates
 from mmcot_ds.benchmark.peer import time_generate, time_trl
@@ -43,6 +43,8 @@ def _ratio(left: Figures, right: Figures, key: str = "seconds") -> float:
 
 def updates(work: Work) -> Figures:
     _prepare(work)
+    for file in work.folder.glob("*/*.safetensors"):  # or our side would wait for them whenever it stores rollouts
+        flush(file)
     threads = 2 if work.device == "cpu" else None
     sides = {"ours": partial(time_updates, work), "ours_zero3": partial(time_updates, work, 3)}
     found = {name: apart(side, threads=threads) for name, side in (sides | {"peer": partial(time_trl, work)}).items()}

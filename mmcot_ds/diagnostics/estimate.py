@@ -31,14 +31,15 @@ def estimate_memory(job: Job, world_size: int) -> dict[str, float]:
     if isinstance(job.protocol, FlowProtocol):
         noised = rollout.max_images * rollout.flow.window * rollout.flow.contexts * job.protocol.most_latents
     tokens = lanes * max(config.trainer.microbatch_tokens, longest + response + noised)
+    device = choose_device(config.parallel).type
     in_layer = (
-        3 * text.intermediate_size
+        (2 if device == "cuda" and not config.model.lora.rank else 3) * text.intermediate_size
         + 4 * text.hidden_size
         + 2 * head * (text.num_attention_heads + text.num_key_value_heads)
     )
     layers = text.num_hidden_layers
     kept = in_layer + layers * text.hidden_size if config.model.activation_checkpointing else layers * in_layer
-    rows = CHUNK_ROWS[choose_device(config.parallel).type]
+    rows = CHUNK_ROWS[device]
     return {
         "masters, moments and gradient": 0 if offloaded else 16 * trained / world_size,
         "the backend's working weights": working * trained,

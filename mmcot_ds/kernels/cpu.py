@@ -9,7 +9,7 @@ from torch import Tensor
 from mmcot_ds.kernels.cpu_attention import attention
 from mmcot_ds.kernels.memory import aligned
 
-__all__ = ["attention", "log_softmax", "matmul", "rms_norm", "rotate", "swiglu"]
+__all__ = ["attention", "log_softmax", "matmul", "rms_norm", "rotate", "rotate_into", "swiglu"]
 
 TILE_ROWS = 32
 
@@ -34,10 +34,22 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.float().chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return _turned(q, cos, sin), _turned(k, cos, sin)
+
+
+def rotate_into(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, rows: Tensor
+) -> Tensor:
+    keys.index_copy_(0, rows, _turned(k, cos, sin))
+    values.index_copy_(0, rows, v)
+    return _turned(q, cos, sin)
 
 
 class _SwiGLU(torch.autograd.Function):

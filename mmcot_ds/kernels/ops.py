@@ -1,9 +1,10 @@
 """The differentiable operations that models are built from.
 
 Weights are cast to the activations' dtype where they are used. For weights that already have it, as in training and
-under cached autocast, that is free.
+under cached autocast, that is free. What a GPU fuses has the bits of its parts, which a CPU runs in turn.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.memory import aligned
 
 
-def _kernels(x: Tensor) -> ModuleType:
+def kernels_for(x: Tensor) -> ModuleType:
     if x.is_cuda:
         from mmcot_ds.kernels import cuda
 
@@ -24,11 +25,15 @@ def _kernels(x: Tensor) -> ModuleType:
     return cpu
 
 
+def fuses(x: Tensor) -> bool:
+    return kernels_for(x) is not cpu
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _kernels(x).matmul(x, weight, bias)
+        return kernels_for(x).matmul(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -43,19 +48,46 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
+def qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """Three linears of one input. The last two are equally wide, and all have a bias or none has."""
+    if not fuses(x):
+        return tuple(linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
+    cast = [None if bias is None else bias.to(x.dtype) for bias in biases]
+    return kernels_for(x).qkv(x, [weight.to(x.dtype) for weight in weights], cast)
+
+
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    if not fuses(x):
+        return residual + linear(x, weight)
+    return kernels_for(x).add_linear(residual, x, weight.to(x.dtype))
+
+
+def add_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    if not fuses(x):
+        return residual + linear(swiglu(linear(x, gate), linear(x, up)), down)
+    return kernels_for(x).add_mlp(residual, x, gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype))
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalises the last dimension in float32, and rounds once."""
-    return _kernels(x).rms_norm(x, weight.to(x.dtype), eps)
+    return kernels_for(x).rms_norm(x, weight.to(x.dtype), eps)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of x [tokens, heads, dim], by cos and sin [tokens, dim / 2] in float32."""
-    return _kernels(x).rotate(x, cos, sin)
+def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotary embedding of q and k [tokens, heads, dim], by cos and sin [tokens, dim / 2] in float32."""
+    return kernels_for(q).rotate(q, k, cos, sin)
+
+
+def rotate_into(
+    q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, rows: Tensor
+) -> Tensor:
+    """Likewise, without a gradient. Returns q, and writes k and v to those rows of the pools."""
+    return kernels_for(q).rotate_into(q, k, v, cos, sin, keys, values, rows)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
-    return _kernels(gate).swiglu(gate, up)
+    return kernels_for(gate).swiglu(gate, up)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -66,13 +98,13 @@ def gelu(x: Tensor) -> Tensor:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
     """q [queries, heads, dim] over the pools k and v [rows, key heads, dim]."""
-    return _kernels(q).attention(q, k, v, layout)
+    return kernels_for(q).attention(q, k, v, layout)
 
 
 class _LogSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
-        log_probs = _kernels(logits).log_softmax(logits, vocabulary, temperature)
+        log_probs = kernels_for(logits).log_softmax(logits, vocabulary, temperature)
         ctx.save_for_backward(log_probs)
         ctx.temperature, ctx.dtype, ctx.masked = temperature, logits.dtype, logits.shape[1] - vocabulary
         return log_probs

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.distribution import softmax
 from mmcot_ds.kernels.layout import AttentionLayout
 
 logger = logging.getLogger(__name__)
 
-# The last count is the whole batch. On a GPU, each count reaches another row of the matmul's table of tiles.
-ROW_COUNTS = {"cuda": (1, 40, 100, 200, 600), "cpu": (1, 35)}
-SEQUENCE = 150
+# The last count is the whole batch. On a GPU, the counts reach each of the matmul's tiles.
+ROW_COUNTS = {"cuda": (1, 100, 200, 400, 900, 1500), "cpu": (1, 35)}
+SEQUENCES = {"cuda": 2200, "cpu": 150}  # longer than two of attention's segments, or tiles
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class KernelShapes:
     linears: frozenset[tuple[int, int]]  # (out, in)
     norms: frozenset[int]
     layers: int
+    hidden: int
+    intermediate: int
     heads: int
     key_heads: int
     head_dim: int
@@ -61,21 +64,38 @@ def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> I
     yield by_rows("swiglu", ops.swiglu, noise(rows, 1001), noise(rows, 1001))
     angles = noise(rows, shapes.head_dim // 2, dtype=torch.float32) * 1000
     heads = noise(rows, shapes.heads, shapes.head_dim)
-    yield by_rows("rotary", lambda x, angle: ops.rotate(x, angle.cos(), angle.sin()), heads, angles)
+    yield by_rows("rotary", lambda x, angle: ops.rotate(x, x, angle.cos(), angle.sin())[0], heads, angles)
     log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
     yield by_rows("log-softmax", log_softmax, noise(rows, shapes.head_rows))
+    if device.type == "cuda":  # elsewhere, these are made of the kernels above
+        hidden, inner, mixed = shapes.hidden, shapes.intermediate, shapes.heads * shapes.head_dim
+        x, widths = noise(rows, hidden) / 8, (mixed, *[shapes.key_heads * shapes.head_dim] * 2)
+        qkv = partial(ops.qkv, weights=[noise(n, hidden) for n in widths], biases=[noise(n) for n in widths])
+        yield by_rows("queries, keys and values", lambda x: torch.cat(qkv(x), 1), x)
+        yield by_rows("output", partial(ops.add_linear, weight=noise(hidden, mixed)), x, noise(rows, mixed))
+        mlp = partial(ops.add_mlp, gate=noise(inner, hidden), up=noise(inner, hidden), down=noise(hidden, inner))
+        yield by_rows("MLP", mlp, x, x)
+        uniforms = noise(rows, dtype=torch.float64) / 4 + 0.5
+        yield by_rows("sampling", partial(_draw, shapes.vocabulary), noise(rows, shapes.head_rows), uniforms)
     if size := shapes.code_size:
         yield by_rows("log-softmax of codes", partial(log_softmax, vocabulary=size), noise(rows, size))
         yield by_rows("gelu", ops.gelu, noise(rows, 1001))
 
-    q, k, v = (noise(SEQUENCE, n, shapes.head_dim) for n in (shapes.heads, shapes.key_heads, shapes.key_heads))
+    length = SEQUENCES[device.type]
+    q, k, v = (noise(length, n, shapes.head_dim) for n in (shapes.heads, shapes.key_heads, shapes.key_heads))
 
     def attend(part: slice) -> Tensor:
         layout = AttentionLayout.causal([torch.arange(part.stop)], [part.stop - part.start], device)
         return ops.attention(q[part].clone(), k, v, layout)
 
-    parts = [slice(i, i + 1) for i in (0, 37, 63, 64, SEQUENCE - 1)] + [slice(50, 131)]
-    yield _Probe("attention", attend, parts, slice(0, SEQUENCE))
+    parts = [slice(i, i + 1) for i in (0, 37, 63, 64, length // 2, length - 1)]
+    parts += [slice(50, 131), slice(length // 3, length // 2)]
+    yield _Probe("attention", attend, parts, slice(0, length))
+
+
+def _draw(vocabulary: int, logits: Tensor, uniforms: Tensor) -> Tensor:
+    distribution = softmax(logits, vocabulary, 0.7)
+    return distribution.pick(distribution.draw(uniforms))
 
 
 def _holds(probe: _Probe, expected: Tensor) -> bool:

@@ -20,6 +20,13 @@ def _chunks(hidden: Tensor) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.is_cuda and left.dtype != total.dtype:  # cuBLAS adds in float32, without a pass over a product in between
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
 class _ReduceLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, reducer: LogitReducer) -> Tensor:
@@ -39,7 +46,7 @@ class _ReduceLogits(torch.autograd.Function):
                 (logits_grad,) = torch.autograd.grad(ctx.reducer(logits, rows), logits, grad[rows])
             hidden_grad[rows] = logits_grad @ weight
             if weight_grad is not None:
-                weight_grad += logits_grad.T @ hidden[rows]
+                _add_product(weight_grad, logits_grad.T, hidden[rows])
             if bias_grad is not None:
                 bias_grad += logits_grad.sum(0, dtype=torch.float32)
         return hidden_grad, *(None if x is None else x.to(weight.dtype) for x in (weight_grad, bias_grad)), None

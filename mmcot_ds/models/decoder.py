@@ -89,24 +89,39 @@ def _layer_body(layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
 def project(layer: Any, x: Tensor, suffix: str = "") -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values. `suffix` chooses an expert, in a layer that has a second set of weights."""
     attention, normed = layer.self_attn, getattr(layer, f"input_layernorm{suffix}")(x)
-    q, k, v = (getattr(attention, f"{n}_proj{suffix}")(normed).unflatten(1, (-1, attention.head_dim)) for n in "qkv")
+    parts = [getattr(attention, f"{n}_proj{suffix}") for n in "qkv"]
+    if _plain(*parts):
+        products = ops.qkv(normed, [part.weight for part in parts], [part.bias for part in parts])
+    else:
+        products = tuple(part(normed) for part in parts)
+    q, k, v = (product.unflatten(1, (-1, attention.head_dim)) for product in products)
     if hasattr(attention, "q_norm"):
         q, k = getattr(attention, f"q_norm{suffix}")(q), getattr(attention, f"k_norm{suffix}")(k)
     return q, k, v
 
 
 def attend(depth: int, q: Tensor, k: Tensor, v: Tensor, inputs: LayerInputs) -> Tensor:
-    q, k = ops.rotate(q, inputs.cos, inputs.sin), ops.rotate(k, inputs.cos, inputs.sin)
     batch = inputs.batch
-    if batch.cache is not None and batch.cache_rows is not None:
-        k, v = batch.cache.write(depth, batch.cache_rows, k, v)
-    return ops.attention(q, k, v, batch.layout).flatten(1)
+    if batch.cache is None or batch.cache_rows is None:
+        return ops.attention(*ops.rotate(q, k, inputs.cos, inputs.sin), v, batch.layout).flatten(1)
+    pools = batch.cache.pools(depth)
+    q = ops.rotate_into(q, k, v, inputs.cos, inputs.sin, *pools, batch.cache_rows)
+    return ops.attention(q, *pools, batch.layout).flatten(1)
 
 
 def finish(layer: Any, x: Tensor, attended: Tensor, suffix: str = "") -> Tensor:
-    x = x + getattr(layer.self_attn, f"o_proj{suffix}")(attended)
+    out = getattr(layer.self_attn, f"o_proj{suffix}")
+    x = ops.add_linear(x, attended, out.weight) if _plain(out) and out.bias is None else x + out(attended)
     mlp, normed = getattr(layer, f"mlp{suffix}"), getattr(layer, f"post_attention_layernorm{suffix}")(x)
-    return x + mlp.down_proj(ops.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed)))
+    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if _plain(gate, up, down) and down.bias is None:
+        return ops.add_mlp(x, normed, gate.weight, up.weight, down.weight)
+    return x + down(ops.swiglu(gate(normed), up(normed)))
+
+
+def _plain(*modules: nn.Module) -> bool:
+    """Whether none has an adapter, so that they can be fused."""
+    return all(isinstance(module, nn.Linear) for module in modules)
 
 
 def kernel_shapes(text: Any, others: Sequence[nn.Module], config: Any, vocabulary: int, code_size: int) -> KernelShapes:
@@ -116,6 +131,8 @@ def kernel_shapes(text: Any, others: Sequence[nn.Module], config: Any, vocabular
         linears=frozenset((module.out_features, module.in_features) for module in linears),
         norms=frozenset(len(p) for name, p in text.named_parameters() if name.endswith("norm.weight")),
         layers=len(text.layers),
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
         key_heads=config.num_key_value_heads,
         head_dim=text.layers[0].self_attn.head_dim,

@@ -18,8 +18,8 @@ from mmcot_ds.trajectory import Trajectory
 
 
 class KeyStore(Protocol):
-    def write(self, layer: int, rows: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Stores a layer's new keys and values at `rows`, and returns its two pools."""
+    def pools(self, layer: int) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values."""
 
 
 @dataclass(frozen=True, eq=False)

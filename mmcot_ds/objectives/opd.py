@@ -6,32 +6,37 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import OpdConfig
+from mmcot_ds.kernels.distribution import Distribution, kl
 
 
-def distillation_loss(student: Tensor, teacher: Tensor, sampled: Tensor, config: OpdConfig) -> tuple[Tensor, Tensor]:
-    """Each action's loss, and its divergence before any clip. Log-probs are [actions, vocabulary]."""
+def distillation_loss(
+    student: Distribution, teacher: Distribution, sampled: Tensor, config: OpdConfig
+) -> tuple[Tensor, Tensor]:
+    """Each action's loss, and its divergence before any clip. The teacher may have only the student's first rows."""
     clip = config.clip
     if config.divergence == "sampled_reverse_kl":
-        log_p, log_q = (log_probs.gather(1, sampled[:, None])[:, 0] for log_probs in (student, teacher))
+        log_p, log_q = student.pick(sampled)[: teacher.rows], teacher.pick(sampled[: teacher.rows])
         log_ratio = (log_p - log_q).detach()
         return (log_ratio if clip is None else log_ratio.clamp(-clip, clip)) * log_p, log_ratio
+    if config.divergence == "reverse_kl" and not config.top_k:
+        divergence = student.kl(teacher)
+    else:
+        divergence = _divergence(student.log_probs[: teacher.rows], teacher.log_probs, config)
+    return divergence if clip is None else divergence.clamp(max=clip), divergence.detach()
+
+
+def _divergence(student: Tensor, teacher: Tensor, config: OpdConfig) -> Tensor:
     if 0 < config.top_k < student.shape[1]:
         support = (student if config.top_k_of == "student" else teacher).topk(config.top_k).indices
         student, teacher = (_restrict(log_probs, support, config.top_k_tail) for log_probs in (student, teacher))
     if config.divergence == "jsd":
-        divergence = _jensen_shannon(student, teacher, config.jsd_beta)
-    else:
-        divergence = _kl(student, teacher) if config.divergence == "reverse_kl" else _kl(teacher, student)
-    return divergence if clip is None else divergence.clamp(max=clip), divergence.detach()
-
-
-def _kl(left: Tensor, right: Tensor) -> Tensor:
-    return (left.exp() * (left - right)).sum(-1)
+        return _jensen_shannon(student, teacher, config.jsd_beta)
+    return kl(student, teacher) if config.divergence == "reverse_kl" else kl(teacher, student)
 
 
 def _jensen_shannon(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
     mixture = torch.logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
-    return beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
+    return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)
 
 
 def _restrict(log_probs: Tensor, support: Tensor, tail: bool) -> Tensor:

@@ -24,8 +24,8 @@ class KVCache:
         self.idle_slot = capacity.slots
         self.scratch_start = self._responses_start + capacity.slots * capacity.response_tokens
         rows = self.scratch_start + capacity.scratch_tokens + 1
-        shape = (policy.shapes.layers, 2, rows, policy.shapes.key_heads, policy.shapes.head_dim)
-        self._pools = torch.zeros(shape, dtype=policy.dtype, device=device)
+        pool = torch.zeros(rows, policy.shapes.key_heads, policy.shapes.head_dim, dtype=policy.dtype, device=device)
+        self._pools = [(pool.clone(), pool.clone()) for _ in range(policy.shapes.layers)]
         # Where the key at each position of each slot's sequence lies.
         width = capacity.prompt_tokens + capacity.response_tokens
         self.tables = torch.full((capacity.slots + 1, width), rows - 1, dtype=torch.int32, device=device)
@@ -39,5 +39,5 @@ class KVCache:
         table = torch.cat([prompt_rows, torch.arange(tokens) + self._responses_start + slot * tokens])
         self.tables[slot, : len(table)] = table.int()
 
-    def write(self, layer: int, rows: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return self._pools[layer, 0].index_copy_(0, rows, keys), self._pools[layer, 1].index_copy_(0, rows, values)
+    def pools(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._pools[layer]

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import RolloutConfig
-from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.distribution import Distribution, softmax
 from mmcot_ds.kernels.layout import AttentionLayout
-from mmcot_ds.kernels.sampling import sample
 from mmcot_ds.models.bagel.protocol import Branch
 from mmcot_ds.models.packing import Queries, Run, TokenBatch, token_batch
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.models.protocol import PLACE, TokenProtocol
+from mmcot_ds.models.protocol import CODES, PLACE, TOKEN, TokenProtocol
 from mmcot_ds.rollout.cache import KVCache
-from mmcot_ds.rollout.script import Draw, Feed
+from mmcot_ds.rollout.script import DRAWN, Draw, Feed
 
 PREFILL_TOKENS = 8192  # in one forward, unless a single prompt is longer
 
@@ -37,6 +36,24 @@ class _Graph:
     outputs: Tensor
 
 
+class Draws:
+    """The results of a decode step, on their way to the host."""
+
+    def __init__(self, outputs: Tensor) -> None:
+        self._outputs = outputs.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream().record_event() if outputs.is_cuda else None
+
+    def wait(self) -> list[Draw]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        if not self._outputs.isfinite().all():
+            raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
+        return [
+            Draw(int(token), log_prob, list(map(int, rest[: len(rest) // 2])), rest[len(rest) // 2 :])
+            for token, log_prob, *rest in self._outputs.tolist()
+        ]
+
+
 class Decoder:
     """Valid for as long as the policy's weights and the cache stay where they are: its graphs hold their addresses."""
 
@@ -47,6 +64,8 @@ class Decoder:
         self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
         self._lanes = 1 if config.guidance == 1 else 2
         self._noises, self._no_codes = max(1, protocol.factors), [0] * protocol.factors
+        # Each slot's last token and codes.
+        self._drawn = torch.zeros(cache.capacity.slots + 1, 1 + protocol.factors, dtype=torch.int64, device=device)
         self._graphs: dict[int, _Graph] = {}
         self._pool = torch.cuda.graph_pool_handle() if config.cuda_graphs and device.type == "cuda" else None
 
@@ -80,25 +99,20 @@ class Decoder:
         keys = torch.cat([run.own_keys for run in runs]).to(self._device)
         return replace(token_batch(runs, self._protocol, self._device), cache=self.cache, cache_rows=keys)
 
-    def step(self, samples: Sequence[Sequence[DecodeInput]]) -> list[Draw]:
-        """Each sample has an input for each of its lanes.
+    def step(self, samples: Sequence[Sequence[DecodeInput]]) -> Draws:
+        """Each sample has an input for each of its lanes. It doesn't wait for the device.
 
         Both directions travel as one float64 tensor, which holds ids and float32 values exactly.
         """
         if self._pool is None:
-            outputs = self._step(self._matrix(samples, len(samples)).to(self._device))
-        else:
-            size = min(max(16, 1 << (len(samples) - 1).bit_length()), self.cache.capacity.slots // self._lanes)
-            if size not in self._graphs:
-                self._graphs[size] = self._capture(size)
-            graph = self._graphs[size]
-            graph.inputs.copy_(self._matrix(samples, size))
-            graph.graph.replay()
-            outputs = graph.outputs
-        return [
-            Draw(int(token), log_prob, list(map(int, rest[: len(rest) // 2])), rest[len(rest) // 2 :])
-            for token, log_prob, *rest in outputs.tolist()[: len(samples)]
-        ]
+            return Draws(self._step(self._matrix(samples, len(samples)).to(self._device, non_blocking=True)))
+        size = min(max(16, 1 << (len(samples) - 1).bit_length()), self.cache.capacity.slots // self._lanes)
+        if size not in self._graphs:
+            self._graphs[size] = self._capture(size)
+        graph = self._graphs[size]
+        graph.inputs.copy_(self._matrix(samples, size), non_blocking=True)
+        graph.graph.replay()
+        return Draws(graph.outputs[: len(samples)])
 
     def _matrix(self, samples: Sequence[Sequence[DecodeInput]], size: int) -> Tensor:
         """A row for each lane: its noise, slot, entry, `may_draw` and `due`, and then the protocol's columns."""
@@ -107,7 +121,7 @@ class Decoder:
         for slot, entry, position, feed in [*(lane for lanes in samples for lane in lanes), *idle]:
             noise, codes = [*feed.noise, *[0] * (self._noises - len(feed.noise))], feed.codes or self._no_codes
             rows.append([*noise, slot, entry, feed.may_draw, feed.due, feed.token, *[position] * 3, feed.place, *codes])
-        return torch.tensor(rows, dtype=torch.float64)
+        return torch.tensor(rows, dtype=torch.float64, pin_memory=self._device.type == "cuda")
 
     def _capture(self, size: int) -> _Graph:
         inputs = self._matrix([], size).to(self._device)
@@ -122,6 +136,9 @@ class Decoder:
         tables, config, protocol = self.cache.tables, self._config, self._protocol
         noise, numbers = inputs[:: self._lanes, : self._noises], inputs[:, self._noises :].long()
         slots, indices, may_draw, due = numbers[:, :4].T.contiguous()
+        rows, drawn = numbers[:, 4:], self._drawn[slots]
+        for column, last in ((rows[:, TOKEN], drawn[:, 0]), (rows[:, CODES], drawn[:, 1:])):
+            column.copy_(last.where(column == DRAWN, column))
         layout = AttentionLayout(
             query_starts=torch.arange(len(inputs) + 1, dtype=torch.int32, device=self._device),
             table_starts=(slots * tables.shape[1]).int(),
@@ -131,21 +148,21 @@ class Decoder:
             max_keys=tables.shape[1],
             derived={},
         )
-        batch = TokenBatch(numbers[:, 4:], layout, cache=self.cache, cache_rows=tables[slots, indices].long())
+        batch = TokenBatch(rows, layout, cache=self.cache, cache_rows=tables[slots, indices].long())
         first = torch.arange(0, len(inputs), self._lanes, device=self._device)
         queries = Queries(first, first, first + 1 if self._lanes == 2 else None, config.guidance)
         features, heads = self._policy.features(batch, queries), self._policy.heads()
         logits = protocol.mask(heads["text"](features["text"]), may_draw[:: self._lanes] > 0)
-        log_probs = ops.log_softmax(logits, protocol.vocabulary, config.temperature)
-        tokens = sample(log_probs, noise[:, 0], config.top_k, config.top_p)
-        if config.force_caps:
-            tokens = tokens.where(due[:: self._lanes] < 0, due[:: self._lanes])
-        columns = _with_log_probs(tokens, log_probs, len(noise))
+        text = softmax(logits, protocol.vocabulary, config.temperature)
+        tokens = text.draw(noise[:, 0], config.top_k, config.top_p).where(due[:: self._lanes] < 0, due[:: self._lanes])
+        columns = _with_log_probs(tokens, text, len(noise))
         if config.max_images and protocol.drawing is not None:
             logits = heads["image"](features["image"]).view(noise.numel(), -1)
-            log_probs = ops.log_softmax(logits, logits.shape[1], config.image_temperature)
-            columns += _with_log_probs(sample(log_probs, noise.flatten()), log_probs, len(noise))
-        return torch.cat(columns, dim=1)
+            image = softmax(logits, logits.shape[1], config.image_temperature)
+            columns += _with_log_probs(image.draw(noise.flatten()), image, len(noise))
+        choices = torch.cat(columns[::2], dim=1)
+        self._drawn[slots.view(-1, self._lanes), : choices.shape[1]] = choices[:, None]
+        return torch.cat([column.double() for column in columns], dim=1)
 
 
 def _lots(items: Sequence[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -162,5 +179,5 @@ def _lots(items: Sequence[T], size: Callable[[T], int], limit: int) -> Iterator[
         yield lot
 
 
-def _with_log_probs(choices: Tensor, log_probs: Tensor, samples: int) -> list[Tensor]:
-    return [values.double().view(samples, -1) for values in (choices, log_probs.gather(1, choices[:, None]))]
+def _with_log_probs(choices: Tensor, distribution: Distribution, samples: int) -> list[Tensor]:
+    return [choices.view(samples, -1), distribution.pick(choices).view(samples, -1)]

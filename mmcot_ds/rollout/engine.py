@@ -1,5 +1,10 @@
-"""Continuous batching: fill free slots, decode one step for all, hand in what has finished."""
+"""Continuous batching: fill free slots, decode one step for all, hand in what has finished.
 
+On a GPU, a step is started before the draws of the one before are read, so the device never waits for the host. A
+sequence that turns out to have ended has then taken one step too many, whose draw is dropped.
+"""
+
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,10 +20,13 @@ from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.randomness import Address
 from mmcot_ds.rollout import flow_script
 from mmcot_ds.rollout.cache import Capacity, KVCache
-from mmcot_ds.rollout.decoding import PREFILL_TOKENS, DecodeInput, Decoder
+from mmcot_ds.rollout.decoding import PREFILL_TOKENS, Decoder, Draws
+from mmcot_ds.rollout.sample import Lane, Sample, Stretch
 from mmcot_ds.rollout.scheduling import Schedule
-from mmcot_ds.rollout.script import Denoise, Extend, Feed, Request, Script, respond
+from mmcot_ds.rollout.script import Decode, Denoise, Extend, Script, respond
 from mmcot_ds.trajectory import Block, Prompt, StopReason, Trajectory
+
+STEPS_AHEAD = {"cuda": 1, "cpu": 0}
 
 
 @dataclass(frozen=True)
@@ -35,31 +43,6 @@ class RolloutBatch:
         return len(self.prompts) * self.samples
 
 
-@dataclass
-class _Lane:
-    """A sequence in the cache. Under guidance a sample has a second, which follows a blanked prompt."""
-
-    slot: int
-    prompt: Prompt
-    last_position: int = 0  # the rotary position of the prompt's last token, known once the prompt is stored
-
-
-@dataclass(eq=False)
-class Sample:
-    group: int
-    sample: int
-    lanes: list[_Lane]
-    script: Script
-    request: Request
-    tokens: int = 0  # in the cache, after the prompt's prefix
-    positions: int = 0  # that those take
-
-    def input(self, lane: _Lane) -> DecodeInput:
-        assert isinstance(self.request, Feed)
-        feed = self.request if self.tokens else self.request._replace(token=int(lane.prompt.ids[-1]))
-        return DecodeInput(lane.slot, len(lane.prompt.ids) - 1 + self.tokens, lane.last_position + self.positions, feed)
-
-
 class RolloutEngine:
     """Keeps its cache and CUDA graphs from one batch to the next, until `release`."""
 
@@ -67,6 +50,7 @@ class RolloutEngine:
         self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
         self._lanes = 1 if config.guidance == 1 else 2
         self._decoder: Decoder | None = None
+        self._unread: deque[tuple[list[Stretch], Draws]] = deque()
 
     def release(self) -> None:
         self._decoder = None
@@ -76,6 +60,7 @@ class RolloutEngine:
         """This rank's part of the batch, in the order in which it finished."""
         slots = min(self._config.slots, schedule.share)
         decoder = self._decoder_for(batch, slots)
+        self._unread.clear()
         stored: dict[tuple[int, int], tuple[int, int]] = {}
         free, exhausted = list(range(slots)), False
         running: list[Sample] = []
@@ -115,17 +100,25 @@ class RolloutEngine:
                 sample.tokens += len(branch.rows)
                 sample.positions += int(branch.rows[-1, 1] - branch.rows[0, 1]) + 1
             return [(sample, None) for sample, _ in extending]
-        if writing := [sample for sample in running if isinstance(sample.request, Feed)]:
-            draws = decoder.step([[sample.input(lane) for lane in sample.lanes] for sample in writing])
-            for sample in writing:
-                sample.tokens += 1
-                sample.positions += 1
-            return list(zip(writing, draws, strict=True))
+        if any(isinstance(sample.request, Decode) for sample in running):
+            return self._decode(decoder, running)
         drawing = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
         velocities = iter(
             decoder.denoise([(s.lanes[0].slot, branch) for s, branches in drawing for branch in branches])
         )
         return [(sample, [next(velocities) for _ in branches]) for sample, branches in drawing]
+
+    def _decode(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
+        """Starts a step if there is anything to feed, and reads the oldest one unless it may stay under way."""
+        for sample in running:
+            if sample.stretch is None and isinstance(sample.request, Decode):
+                sample.stretch = Stretch(sample, sample.request)
+        if fed := [sample.stretch for sample in running if sample.stretch and sample.stretch.upcoming]:
+            self._unread.append((fed, decoder.step([stretch.start_step() for stretch in fed])))
+            if len(self._unread) <= STEPS_AHEAD[self._device.type]:
+                return []
+        stretches, draws = self._unread.popleft()
+        return [(s.sample, s.draws) for s, draw in zip(stretches, draws.wait(), strict=True) if s.take(draw)]
 
     def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
         longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows
@@ -147,7 +140,7 @@ class RolloutEngine:
         prompts, drawing = [batch.prompts[group]], self._protocol.drawing
         if self._lanes == 2 and drawing is not None:
             prompts.append(drawing.blanked(prompts[0]))
-        lanes = [_Lane(slot * self._lanes + i, prompt) for i, prompt in enumerate(prompts)]
+        lanes = [Lane(slot * self._lanes + i, prompt, len(prompt.ids) - 1) for i, prompt in enumerate(prompts)]
         script = self.script(batch, group, sample)
         return Sample(group, sample, lanes, script, next(script))
 
@@ -168,7 +161,7 @@ class RolloutEngine:
         unused = sorted(set(range(cache.capacity.prompts)) - {region for region, _ in stored.values()})
         for sample in admitted:
             for number, lane in enumerate(sample.lanes):
-                key, length = (sample.group, number), len(lane.prompt.ids) - 1
+                key, length = (sample.group, number), lane.last_entry
                 if key not in stored:
                     rows, fillers = self._protocol.prompt_rows(lane.prompt)
                     stored[key] = unused.pop(), int(rows[-1, 1])

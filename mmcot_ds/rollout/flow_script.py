@@ -12,7 +12,7 @@ from mmcot_ds.models.bagel.pixels import latent_grid
 from mmcot_ds.models.bagel.protocol import Branch, FlowProtocol, Layout
 from mmcot_ds.models.sight import Latents
 from mmcot_ds.randomness import Address, normals, uniforms
-from mmcot_ds.rollout.script import Denoise, Draw, Extend, Feed, Script, finite
+from mmcot_ds.rollout.script import Decode, Denoise, Draw, Extend, Script, text_block, text_feeds
 from mmcot_ds.trajectory import Block, FlowBlock, Prompt, TextBlock
 
 
@@ -35,29 +35,25 @@ def respond(prompt: Prompt, protocol: FlowProtocol, address: Address, device: to
     return blocks, "eos"
 
 
-def _write(protocol: FlowProtocol, drawn: int, address: Address) -> Generator[Feed, Draw, tuple[TextBlock, bool, bool]]:
+def _write(
+    protocol: FlowProtocol, drawn: int, address: Address
+) -> Generator[Decode, list[Draw], tuple[TextBlock, bool, bool]]:
     """A text block, whether it ended by itself, and whether an image is to follow."""
     config, tokens = protocol.rollout, protocol.tokens
     *noise, last_noise = uniforms(config.max_text_tokens + 1, *address, "text", drawn).tolist()
-    draws: list[Draw] = []
-    token = tokens.im_start
-    for uniform in noise:
-        is_due = config.force_caps and len(draws) == len(noise) - 1
-        draws.append((yield Feed(token, [uniform], due=tokens.im_end if is_due else -1)))
-        finite(draws[-1].log_prob)
-        if (token := draws[-1].token) == tokens.im_end and not config.force_caps:
-            break
-    ended = token == tokens.im_end
+    due, ends = (tokens.im_end, ()) if config.force_caps else (-1, (tokens.im_end,))
+    draws = yield Decode(text_feeds(tokens.im_start, noise, False, due), ends)
+    ended = draws[-1].token == tokens.im_end
     asks = ended and drawn < config.max_images
     if asks and config.flow.ask == "marker" and not config.force_caps:
         asks = config.flow.marker in protocol.spell([draw.token for draw in draws])
     if asks:  # the image sees `im_end`, so that is fed even where nothing is to be decided
-        decision = yield Feed(token, [last_noise], True, due=tokens.vision_start if config.force_caps else -1)
+        due = tokens.vision_start if config.force_caps else -1
+        (decision,) = yield Decode(text_feeds(tokens.im_end, [last_noise], True, due))
         if protocol.decides(drawn):
             draws.append(decision)
             asks = decision.token == tokens.vision_start
-    log_probs = torch.tensor([finite(draw.log_prob) for draw in draws], dtype=torch.float32)
-    return TextBlock(torch.tensor([draw.token for draw in draws]), log_probs), ended, asks
+    return text_block(draws), ended, asks
 
 
 def _draw(

@@ -1,7 +1,7 @@
-"""The course of one response, as a generator: it yields what to feed the model next, and is sent what was drawn."""
+"""The course of one response, as a generator: it asks for a block at a time, and is sent what was drawn."""
 
-import math
-from collections.abc import Generator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,12 @@ from mmcot_ds.models.protocol import Drawing, TokenProtocol
 from mmcot_ds.randomness import Address, uniforms
 from mmcot_ds.trajectory import Block, ImageBlock, StopReason, TextBlock
 
+DRAWN = -1  # in place of a token or a code: the one that the step before drew, which need not have left the device
+
 
 class Feed(NamedTuple):
+    """The input of one decode step."""
+
     token: int
     noise: Sequence[float] = ()  # for what the token predicts: one number for text, or one for each factor
     may_draw: bool = False
@@ -32,6 +36,13 @@ class Draw(NamedTuple):
     code_log_probs: list[float]
 
 
+class Decode(NamedTuple):
+    """Asks for a step for each feed, up to the first that draws one of `ends`. The reply is a list of draws."""
+
+    feeds: Iterator[Feed]
+    ends: Container[int] = ()
+
+
 class Extend(NamedTuple):
     """Asks for rows to be added to the sequence at once."""
 
@@ -44,7 +55,7 @@ class Denoise(NamedTuple):
     branches: list[Branch]
 
 
-Request = Feed | Extend | Denoise
+Request = Decode | Extend | Denoise
 Script = Generator[Request, Any, tuple[list[Block], StopReason]]
 
 
@@ -54,24 +65,18 @@ def respond(
     """`token` is the prompt's last. `imposed` codes replace those that are drawn, for the image ablation."""
     drawing, limit = protocol.drawing, config.max_text_tokens
     noise = uniforms(limit * (config.max_images + 1), *address, "text").tolist()
+    ends = set() if config.force_caps else protocol.stop_tokens | ({drawing.begin} if drawing else set())
     blocks: list[Block] = []
     for images in range(config.max_images + 1):
         if forced := config.image_first and not images:
-            yield Feed(token)
+            yield Decode(iter([Feed(token)]))
         else:
-            tokens: list[int] = []
-            log_probs: list[float] = []
-            for uniform in noise[images * limit : (images + 1) * limit]:
-                may_draw, due = images < config.max_images, -1
-                if config.force_caps and len(tokens) == limit - 1:
-                    due = drawing.begin if drawing and may_draw else min(protocol.stop_tokens, default=-1)
-                token, log_prob, *_ = yield Feed(token, [uniform], may_draw, due=due)
-                tokens.append(token)
-                log_probs.append(finite(log_prob))
-                ends = token in protocol.stop_tokens or (drawing is not None and token == drawing.begin)
-                if ends and not config.force_caps:
-                    break
-            blocks.append(TextBlock(torch.tensor(tokens), torch.tensor(log_probs, dtype=torch.float32)))
+            may_draw, due = images < config.max_images, -1
+            if config.force_caps:
+                due = drawing.begin if drawing and may_draw else min(protocol.stop_tokens, default=-1)
+            draws = yield Decode(text_feeds(token, noise[images * limit : (images + 1) * limit], may_draw, due), ends)
+            blocks.append(text_block(draws))
+            token = draws[-1].token
             if drawing is None or token != drawing.begin:
                 break
         assert drawing is not None
@@ -81,21 +86,24 @@ def respond(
     return blocks, "eos" if token in protocol.stop_tokens else "length"
 
 
+def text_feeds(token: int, noise: Sequence[float], may_draw: bool, due: int) -> Iterator[Feed]:
+    """`token` is fed first, and `due` is for the last step."""
+    for number, uniform in enumerate(noise, 1):
+        yield Feed(token if number == 1 else DRAWN, [uniform], may_draw, due=due if number == len(noise) else -1)
+
+
+def text_block(draws: Sequence[Draw]) -> TextBlock:
+    log_probs = torch.tensor([draw.log_prob for draw in draws], dtype=torch.float32)
+    return TextBlock(torch.tensor([draw.token for draw in draws]), log_probs)
+
+
 def _draw(
     drawing: Drawing, address: Address, forced: bool, given: list[list[int]] | None
-) -> Generator[Feed, Draw, ImageBlock]:
+) -> Generator[Decode, list[Draw], ImageBlock]:
+    """The last position is fed too, for what follows the image."""
     noise = uniforms(drawing.positions * drawing.factors, *address).reshape(drawing.positions, -1).tolist()
-    feed, codes, log_probs = Feed(drawing.begin), [], []
-    for place in range(drawing.positions):
-        draw = yield feed._replace(noise=noise[place])
-        codes.append(draw.codes if given is None else given[place])
-        log_probs.append([finite(value) for value in draw.code_log_probs])
-        feed = Feed(drawing.placeholder, place=place, codes=codes[-1])
-    yield feed
-    return drawing.block(torch.tensor(codes), torch.tensor(log_probs, dtype=torch.float32), forced)
-
-
-def finite(log_prob: float) -> float:
-    if not math.isfinite(log_prob):
-        raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
-    return log_prob
+    fed = given or [[DRAWN] * drawing.factors] * drawing.positions
+    rest = (Feed(drawing.placeholder, each, False, place, fed[place]) for place, each in enumerate([*noise[1:], ()]))
+    *draws, _ = yield Decode(chain([Feed(drawing.begin, noise[0])], rest))
+    log_probs = torch.tensor([draw.code_log_probs for draw in draws], dtype=torch.float32)
+    return drawing.block(torch.tensor(given or [draw.codes for draw in draws]), log_probs, forced)

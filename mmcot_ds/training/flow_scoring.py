@@ -41,7 +41,7 @@ class FlowScorer(Scorer):
         features, heads = teacher.features(batch, queries), teacher.heads()
         text = features["text"][: sum(t.actions["text"] for t in trajectories)]
         velocities = self._flat(heads["image"](features["image"]), transitions)
-        return {"text": Lesson(text.cpu(), heads["text"]), "image": Lesson(velocities, heads["image"])}
+        return {"text": Lesson.set_aside(text, heads["text"]), "image": Lesson(velocities, heads["image"])}
 
     @torch.no_grad()
     def references(self, reference: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:

@@ -70,7 +70,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Job:
 
 
 def _for_device(config: Config, device: torch.device) -> Config:
-    dtype, tokens = ("bfloat16", 4096) if device.type == "cuda" else ("float32", 1024)
+    dtype, tokens = ("bfloat16", 8192) if device.type == "cuda" else ("float32", 1024)
     decided = {
         "model.dtype": dtype if config.model.dtype == "auto" else config.model.dtype,
         "trainer.microbatch_tokens": config.trainer.microbatch_tokens or tokens,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.distribution import Distribution, softmax
 from mmcot_ds.kernels.vocabulary import LogitReducer
 from mmcot_ds.models.packing import Queries, TokenBatch, pack
 from mmcot_ds.models.policy import Head, Policy
@@ -28,6 +28,11 @@ class Lesson:
     features: Tensor  # [actions, the teacher's width], on the CPU until its micro-batch runs
     head: Head
 
+    @classmethod
+    def set_aside(cls, features: Tensor, head: Head) -> "Lesson":
+        """Only the device reads the features again, so the host doesn't wait for them."""
+        return cls(features.to("cpu", non_blocking=True), head)
+
 
 @dataclass(frozen=True)
 class _Actions:
@@ -35,7 +40,7 @@ class _Actions:
     chosen: Tensor  # [actions, factors]
     old_log_probs: Tensor
     temperature: float
-    log_softmax: Callable[[Tensor, slice, float], Tensor]  # the logits of these rows -> [rows x factors, choices]
+    distribution: Callable[[Tensor, slice, float], Distribution]  # of these rows' logits, with a row for each factor
 
     def scores(self, reduced: Tensor, reference_log_probs: Tensor | None) -> Scores:
         count = sum(self.lengths)  # leaves out a row that only stood in
@@ -55,7 +60,7 @@ class Scorer:
     def lessons(self, teacher: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Lesson]:
         features = teacher.features(*pack(trajectories, self._protocol, self._rollout.guidance, self._device))
         return {
-            modality: Lesson(features[modality][: sum(t.actions[modality] for t in trajectories)].cpu(), head)
+            modality: Lesson.set_aside(features[modality][: sum(t.actions[modality] for t in trajectories)], head)
             for modality, head in teacher.heads().items()
         }
 
@@ -88,32 +93,30 @@ class Scorer:
         flags = [flag for t in trajectories for flag in protocol.may_draw(t, self._rollout)] or [False]
         may_draw = torch.tensor(flags, device=self._device)
 
-        def log_softmax(logits: Tensor, rows: slice, temperature: float) -> Tensor:
-            return ops.log_softmax(
-                protocol.mask(logits, may_draw[rows][: len(logits)]), protocol.vocabulary, temperature
-            )
+        def distribution(logits: Tensor, rows: slice, temperature: float) -> Distribution:
+            return softmax(protocol.mask(logits, may_draw[rows][: len(logits)]), protocol.vocabulary, temperature)
 
         return _Actions(
             [t.actions["text"] for t in trajectories],
             torch.cat([block.token_ids for block in blocks])[:, None].to(self._device),
             torch.cat([block.old_log_probs for block in blocks])[:, None].to(self._device),
             self._rollout.temperature,
-            log_softmax,
+            distribution,
         )
 
     def _codes(self, trajectories: Sequence[Trajectory]) -> _Actions:
         images, factors = [image for t in trajectories for image in t.images], self._protocol.factors
         stand_in = torch.zeros(1, factors)
 
-        def log_softmax(logits: Tensor, rows: slice, temperature: float) -> Tensor:
-            return ops.log_softmax(logits.reshape(len(logits) * factors, -1), logits.shape[1] // factors, temperature)
+        def distribution(logits: Tensor, rows: slice, temperature: float) -> Distribution:
+            return softmax(logits.reshape(len(logits) * factors, -1), logits.shape[1] // factors, temperature)
 
         return _Actions(
             [t.actions["image"] for t in trajectories],
             torch.cat([image.codes for image in images] or [stand_in.long()]).to(self._device),
             torch.cat([image.old_factor_log_probs for image in images] or [stand_in]).to(self._device),
             self._rollout.image_temperature,
-            log_softmax,
+            distribution,
         )
 
     def _reducer(self, actions: _Actions, lesson: Lesson | None) -> LogitReducer:
@@ -122,17 +125,16 @@ class Scorer:
         features = None if lesson is None else lesson.features.to(self._device)
 
         def reduce(logits: Tensor, rows: slice) -> Tensor:
-            log_probs, chosen = actions.log_softmax(logits, rows, actions.temperature), actions.chosen[rows].view(-1, 1)
-            detached = log_probs.detach()
-            entropies = -detached.exp().mul_(detached).view(len(logits), -1).sum(1, keepdim=True)
-            own = torch.cat([log_probs.gather(1, chosen).view(-1, factors), entropies], dim=1)
+            student, chosen = actions.distribution(logits, rows, actions.temperature), actions.chosen[rows].flatten()
+            entropies = student.entropies().view(-1, factors).sum(1, keepdim=True)
+            own = torch.cat([student.pick(chosen).view(-1, factors), entropies], dim=1)
             if (count := min(len(logits), taught - rows.start)) <= 0:
                 return F.pad(own, (0, 2))
             assert lesson is not None and features is not None
             if actions.temperature != 1:
-                log_probs = actions.log_softmax(logits, rows, 1)
-            target = actions.log_softmax(lesson.head(features[rows]), rows, self._opd.teacher_temperature)
-            each = distillation_loss(log_probs[: len(target)], target, chosen[: len(target), 0], self._opd)
+                student = actions.distribution(logits, rows, 1)
+            target = actions.distribution(lesson.head(features[rows]), rows, self._opd.teacher_temperature)
+            each = distillation_loss(student, target, chosen, self._opd)
             distilled = torch.stack([values.view(count, factors).sum(1) for values in each], dim=1)
             return torch.cat([own, F.pad(distilled, (0, 0, 0, len(logits) - count))], dim=1)
 

@@ -1,5 +1,6 @@
 """From a config to a trainer that holds the last checkpoint. It changes nothing that a later resume reads."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -87,6 +88,11 @@ def start(
             checkpoint.check_fits({name: list(p.shape) for name, p in models.student.named_parameters()})
         with phases("shard"):
             trainer = Trainer(job, models, context, checkpoint, phases)
+    if context.device.type == "cuda":
+        # A full collection visits every object of torch and transformers, and so idles the GPU for about 0.4 s.
+        gc.collect()
+        gc.freeze()
+        cleanup.callback(gc.unfreeze)
     return Started(job, run, found, done, damaged, trainer, mode)
 
 

@@ -1,8 +1,13 @@
 """The Triton kernels. Counts that vary with the batch are never specialised on, so one compiled kernel serves all."""
 
+from mmcot_ds.kernels.cuda.flash import attention
 from mmcot_ds.kernels.cuda.gemm import matmul
-from mmcot_ds.kernels.cuda.pointwise import rotate, swiglu
-from mmcot_ds.kernels.cuda.rowwise import log_softmax, rms_norm
-from mmcot_ds.kernels.cuda.tiled_attention import attention
+from mmcot_ds.kernels.cuda.layer import add_linear, add_mlp, qkv
+from mmcot_ds.kernels.cuda.norm import rms_norm
+from mmcot_ds.kernels.cuda.pointwise import rotate, rotate_into, swiglu
+from mmcot_ds.kernels.cuda.softmax import Softmax, log_softmax
 
-__all__ = ["attention", "log_softmax", "matmul", "rms_norm", "rotate", "swiglu"]
+__all__ = [
+    "Softmax", "add_linear", "add_mlp", "attention", "log_softmax", "matmul", "qkv", "rms_norm", "rotate",
+    "rotate_into", "swiglu",
+]  # fmt: skip

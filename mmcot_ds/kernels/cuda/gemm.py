@@ -1,60 +1,37 @@
-"""Matrix product without split-K: each output sums its terms in order, so the tile shape doesn't change its bits."""
+"""Matrix products without split-K: each output sums its terms in order, so the tile shape doesn't change its bits.
 
-from typing import NamedTuple
+What follows a product in the same kernel starts from the rounded product, as it would in a kernel of its own.
+"""
 
-import torch
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcot_ds.kernels.cuda.pointwise import gated
+from mmcot_ds.kernels.cuda.tiles import choose_tile
 from mmcot_ds.kernels.memory import aligned
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+@triton.jit
+def _place(m: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows, and the number of its tile of columns.
 
-
-def choose_tile(rows: int, columns: int, dtype: torch.dtype) -> Tile:
-    """Few rows are bound by memory, and need enough tiles to occupy the GPU; many rows are bound by arithmetic."""
-    if dtype == torch.float32:
-        return Tile(32, 32, 32, 4, 3) if rows <= 128 else Tile(64, 64, 32, 4, 3)
-    wide = columns > 8192
-    if rows <= 64:
-        return Tile(64, 64, 128, 4, 4) if wide else Tile(32, 32, 256, 4, 4)
-    if rows <= 512:
-        return Tile(128, 128, 64, 4, 4) if wide else Tile(64, 64, 128, 4, 4)
-    return Tile(128, 256, 64, 8, 3) if columns >= 1024 else Tile(64, 64, 128, 4, 4)
-
-
-@triton.jit(do_not_specialize=["m"])
-def _matmul(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    m: int,
-    n: int,
-    k: int,
-    HAS_BIAS: tl.constexpr,
-    EVEN_K: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    # Programs sweep bands of eight row tiles, so that neighbours in time share operands in the L2 cache.
-    per_band = 8 * tl.cdiv(n, BN)
+    Programs sweep bands of eight row tiles, so that neighbours in time share operands in the L2 cache.
+    """
+    per_band = 8 * (tl.num_programs(0) // tl.cdiv(m, BM))
     band, place = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     height = tl.minimum(tl.cdiv(m, BM) - band * 8, 8)
-    rows = (band * 8 + place % height) * BM + tl.arange(0, BM)
-    columns = place // height * BN + tl.arange(0, BN)
+    return (band * 8 + place % height) * BM + tl.arange(0, BM), place // height
+
+
+@triton.jit
+def _product(x_rows: tl.tensor, weight_rows: tl.tensor, k: int, EVEN_K: tl.constexpr, BK: tl.constexpr) -> tl.tensor:
+    """Both sides are given as pointers to the starts of their rows."""
     depth = tl.arange(0, BK)
-    x_tile = x + (rows % m).to(tl.int64)[:, None] * k + depth[None, :]
-    weight_tile = weight + (columns % n).to(tl.int64)[None, :] * k + depth[:, None]
-    total = tl.zeros((BM, BN), tl.float32)
+    x_tile, weight_tile = x_rows[:, None] + depth[None, :], weight_rows[None, :] + depth[:, None]
+    total = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
     for start in range(0, k, BK):
         if EVEN_K:
             left, right = tl.load(x_tile), tl.load(weight_tile)
@@ -64,19 +41,110 @@ def _matmul(
         total = tl.dot(left, right, total, input_precision="ieee")
         x_tile += BK
         weight_tile += BK
-    if HAS_BIAS:
+    return total
+
+
+@triton.jit
+def _linear_tile(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, m: tl.tensor, n: int, k: int, EVEN_K: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    total = _product(x + (rows % m).to(tl.int64) * k, weight + (columns % n).to(tl.int64) * k, k, EVEN_K, BK)
+    if bias is not None:
         total += tl.load(bias + columns % n).to(tl.float32)[None, :]
-    inside = (rows[:, None] < m) & (columns[None, :] < n)
-    tl.store(out + rows.to(tl.int64)[:, None] * n + columns[None, :], total.to(out.dtype.element_ty), inside)
+    total = total.to(out.dtype.element_ty)
+    at, inside = rows.to(tl.int64)[:, None] * n + columns[None, :], (rows[:, None] < m) & (columns[None, :] < n)
+    if residual is not None:
+        total = total.to(tl.float32) + tl.load(residual + at, inside).to(tl.float32)
+    tl.store(out + at, total, inside)
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    (m, k), n = x.shape, len(weight)
-    tile = choose_tile(m, n, x.dtype)
-    out = x.new_empty(m, n)
-    _matmul[(triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns),)](
-        aligned(x), aligned(weight), out if bias is None else aligned(bias), out, m, n, k,
-        bias is not None, k % tile.depth == 0, tile.rows, tile.columns, tile.depth,
-        num_warps=tile.warps, num_stages=tile.stages,
+@triton.jit(do_not_specialize=["m"])
+def _matmul(
+    x: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, out: tl.tensor, m: tl.tensor, n: int, k: int,
+    EVEN_K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, tile = _place(m, BM)
+    _linear_tile(x, weight, bias, residual, out, rows, tile * BN + tl.arange(0, BN), m, n, k, EVEN_K, BK)
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+    (m, k), n = x.shape, weight.shape[0]
+    tile, out = choose_tile(m, n, x.dtype, x.device), x.new_empty(m, n)
+    _matmul[(-(-m // tile.rows) * -(-n // tile.columns),)](
+        aligned(x), aligned(weight), _optional(bias), _optional(residual), out, m, n, k,
+        k % tile.depth == 0, *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul_qkv(
+    x: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, v_weight: tl.tensor,
+    q_bias: tl.tensor, k_bias: tl.tensor, v_bias: tl.tensor, q_out: tl.tensor, k_out: tl.tensor, v_out: tl.tensor,
+    m: tl.tensor, q_width: int, kv_width: int, k: int,
+    EVEN_K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, tile = _place(m, BM)
+    q_tiles, kv_tiles = tl.cdiv(q_width, BN), tl.cdiv(kv_width, BN)
+    is_q, is_k = tile < q_tiles, tile < q_tiles + kv_tiles
+    weight, out = _choose(is_q, is_k, q_weight, k_weight, v_weight), _choose(is_q, is_k, q_out, k_out, v_out)
+    columns = (tile - _choose(is_q, is_k, 0, q_tiles, q_tiles + kv_tiles)) * BN + tl.arange(0, BN)
+    n = tl.where(is_q, q_width, kv_width)
+    if q_bias is None:
+        _linear_tile(x, weight, None, None, out, rows, columns, m, n, k, EVEN_K, BK)
+    else:
+        bias = _choose(is_q, is_k, q_bias, k_bias, v_bias)
+        _linear_tile(x, weight, bias, None, out, rows, columns, m, n, k, EVEN_K, BK)
+
+
+@triton.jit
+def _choose(is_q: tl.tensor, is_k: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor) -> tl.tensor:
+    return tl.where(is_q, q, tl.where(is_k, k, v))
+
+
+def matmul_qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """Three products in one launch. The last two are equally wide, and all have a bias or none has."""
+    (m, k), widths = x.shape, [weight.shape[0] for weight in weights]
+    tile, outs = choose_tile(m, sum(widths), x.dtype, x.device), tuple(x.new_empty(m, n) for n in widths)
+    _matmul_qkv[(-(-m // tile.rows) * sum(-(-n // tile.columns) for n in widths),)](
+        aligned(x), *map(aligned, weights), *map(_optional, biases), *outs, m, *widths[:2], k,
+        k % tile.depth == 0, *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return outs
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul_swiglu(
+    x: tl.tensor, gate_weight: tl.tensor, up_weight: tl.tensor, out: tl.tensor, gate_out: tl.tensor, up_out: tl.tensor,
+    m: tl.tensor, n: int, k: int, EVEN_K: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile's columns alternate between the two weights, so that each pair ends up in one thread."""
+    rows, tile = _place(m, BM)
+    lanes = tl.arange(0, BN)
+    starts = ((tile * (BN // 2) + lanes // 2) % n).to(tl.int64) * k
+    weight_rows = tl.where(lanes % 2 == 0, gate_weight + starts, up_weight + starts)
+    total = _product(x + (rows % m).to(tl.int64) * k, weight_rows, k, EVEN_K, BK)
+    gate, up = tl.split(tl.reshape(total.to(out.dtype.element_ty), (BM, BN // 2, 2)))
+    columns = tile * (BN // 2) + tl.arange(0, BN // 2)
+    at, inside = rows.to(tl.int64)[:, None] * n + columns[None, :], (rows[:, None] < m) & (columns[None, :] < n)
+    tl.store(out + at, gated(gate.to(tl.float32), up.to(tl.float32)), inside)
+    if gate_out is not None:
+        tl.store(gate_out + at, gate, inside)
+        tl.store(up_out + at, up, inside)
+
+
+def matmul_swiglu(x: Tensor, gate_weight: Tensor, up_weight: Tensor, keep: bool) -> tuple[Tensor, list[Tensor]]:
+    """SwiGLU of two products and, with `keep`, those products too."""
+    (m, k), n = x.shape, gate_weight.shape[0]
+    tile, out = choose_tile(m, 2 * n, x.dtype, x.device), x.new_empty(m, n)
+    kept = [x.new_empty(m, n), x.new_empty(m, n)] if keep else []
+    _matmul_swiglu[(-(-m // tile.rows) * -(-2 * n // tile.columns),)](
+        aligned(x), aligned(gate_weight), aligned(up_weight), out, *(kept or (None, None)), m, n, k,
+        k % tile.depth == 0, *tile[:3], num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return out, kept
+
+
+def _optional(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else aligned(tensor)

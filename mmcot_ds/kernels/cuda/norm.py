@@ -1,4 +1,4 @@
-"""Reductions along a row. One program has one row, so the order of summation depends on the width alone."""
+"""RMS norm. One program has one row, so the order of summation depends on the width alone."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 from mmcot_ds.kernels.memory import aligned
 
 NORM_BACKWARD_ROWS = 16  # rows whose share of the weight's gradient one program sums
-SOFTMAX_BLOCK = 8192
 
 
 @triton.jit
@@ -53,7 +52,7 @@ def _rms_norm_backward(
 
 def _norm_block(width: int) -> tuple[int, int]:
     """The block that holds a row, and the warps that work on it."""
-    block = triton.next_power_of_2(width)
+    block = 1 << (width - 1).bit_length()
     return block, min(max(block // 512, 1), 8)
 
 
@@ -74,7 +73,7 @@ class _RMSNorm(torch.autograd.Function):
         width = x.shape[-1]
         rows = x.numel() // width
         dx = torch.empty_like(x)
-        parts = x.new_empty(triton.cdiv(rows, NORM_BACKWARD_ROWS), width, dtype=torch.float32)
+        parts = x.new_empty(-(-rows // NORM_BACKWARD_ROWS), width, dtype=torch.float32)
         block, warps = _norm_block(width)
         _rms_norm_backward[(len(parts),)](
             x, aligned(weight), aligned(grad), dx, parts, rows, ctx.eps, width, block, NORM_BACKWARD_ROWS,
@@ -85,32 +84,3 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(x, weight, eps)
-
-
-@triton.jit
-def _log_softmax(
-    logits: tl.tensor, out: tl.tensor, width: int, vocabulary: int, coldness: float, BLOCK: tl.constexpr
-) -> None:
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    logits += row * width
-    peak, total = float("-inf"), 0.0
-    for start in range(0, vocabulary, BLOCK):
-        # Loads are masked by the width, which is usually a round number, so that they can be vectorised.
-        z = tl.load(logits + start + lanes, start + lanes < width, 0.0).to(tl.float32) * coldness
-        z = tl.where(start + lanes < vocabulary, z, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(z))
-        total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(z - new_peak))
-        peak = new_peak
-    for start in range(0, vocabulary, BLOCK):
-        z = tl.load(logits + start + lanes, start + lanes < width, 0.0).to(tl.float32) * coldness
-        tl.store(out + row * vocabulary + start + lanes, z - peak - tl.log(total), start + lanes < vocabulary)
-
-
-def log_softmax(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
-    rows, width = logits.shape
-    out = logits.new_empty(rows, vocabulary, dtype=torch.float32)
-    block = min(SOFTMAX_BLOCK, triton.next_power_of_2(vocabulary))
-    _log_softmax[(rows,)](
-        aligned(logits), out, width, vocabulary, 1 / temperature, block, num_warps=16, enable_fp_fusion=False
-    )
-    return out
