@@ -4,7 +4,7 @@ import json
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rollout.decoding import Decoder
 from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
 from mmcot_ds.rollout.sample import Sample
-from mmcot_ds.rollout.script import Decode, Script
+from mmcot_ds.rollout.script import Decode, Feed, Script
 from mmcot_ds.training.job import prepare_job
 from mmcot_ds.training.ledger import RunLedger
 from mmcot_ds.training.loaded import load_models
@@ -72,14 +72,18 @@ def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
     }
 
 
+def _cut(feeds: Iterator[Feed], length: int, due: int) -> Iterator[Feed]:
+    yield from islice(feeds, length - 1)
+    yield next(feeds)._replace(due=due)
+
+
 def _steered(script: Script, course: Course, protocol: TokenProtocol) -> Script:
     """Gives each text block its planned length, and replaces its last token after that was paid for."""
     stop, begin = min(protocol.stop_tokens), protocol.drawing.begin if protocol.drawing else -1
     request = next(script)
     for number, length in enumerate(course, 1):
         assert isinstance(request, Decode)
-        *feeds, last = islice(request.feeds, length)
-        draws = yield Decode(iter([*feeds, last._replace(due=begin if number < len(course) else stop)]))
+        draws = yield Decode(_cut(request.feeds, length, begin if number < len(course) else stop))
         try:
             image = script.send(draws)
         except StopIteration as end:

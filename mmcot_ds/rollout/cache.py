@@ -37,7 +37,7 @@ class KVCache:
         """Starts a sequence in `slot`, after a prompt that is already stored."""
         tokens = self.capacity.response_tokens
         table = torch.cat([prompt_rows, torch.arange(tokens) + self._responses_start + slot * tokens])
-        self.tables[slot, : len(table)] = table.int()
+        self.tables[slot, : len(table)].copy_(table.int(), non_blocking=True)
 
     def pools(self, layer: int) -> tuple[Tensor, Tensor]:
         return self._pools[layer]

@@ -15,7 +15,7 @@ from mmcot_ds.models.packing import Queries, Run, TokenBatch, token_batch
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.models.protocol import CODES, PLACE, TOKEN, TokenProtocol
 from mmcot_ds.rollout.cache import KVCache
-from mmcot_ds.rollout.script import DRAWN, Draw, Feed
+from mmcot_ds.rollout.script import DRAWN, Draws, Feed
 
 PREFILL_TOKENS = 8192  # in one forward, unless a single prompt is longer
 
@@ -36,22 +36,28 @@ class _Graph:
     outputs: Tensor
 
 
-class Draws:
-    """The results of a decode step, on their way to the host."""
+class Step:
+    """A decode step, whose results are on their way to the host."""
 
     def __init__(self, outputs: Tensor) -> None:
         self._outputs = outputs.to("cpu", non_blocking=True)
         self._arrived = torch.cuda.current_stream().record_event() if outputs.is_cuda else None
 
-    def wait(self) -> list[Draw]:
+    def wait(self) -> list[list[float]]:
+        """For each sample: its token, that token's log-prob, its codes and theirs."""
         if self._arrived is not None:
             self._arrived.synchronize()
         if not self._outputs.isfinite().all():
             raise FloatingPointError("The model's logits are not finite: its weights are damaged or have diverged.")
-        return [
-            Draw(int(token), log_prob, list(map(int, rest[: len(rest) // 2])), rest[len(rest) // 2 :])
-            for token, log_prob, *rest in self._outputs.tolist()
-        ]
+        return self._outputs.tolist()
+
+
+def as_draws(results: Tensor) -> Draws:
+    """From one sample's results, a row for each step."""
+    factors = results.shape[1] // 2 - 1
+    parts = results[:, 0], results[:, 1], results[:, 2 : 2 + factors], results[:, 2 + factors :]
+    typed = zip(parts, (torch.int64, torch.float32) * 2, strict=True)
+    return Draws(*(part.to(dtype, memory_format=torch.contiguous_format) for part, dtype in typed))
 
 
 class Decoder:
@@ -99,20 +105,20 @@ class Decoder:
         keys = torch.cat([run.own_keys for run in runs]).to(self._device)
         return replace(token_batch(runs, self._protocol, self._device), cache=self.cache, cache_rows=keys)
 
-    def step(self, samples: Sequence[Sequence[DecodeInput]]) -> Draws:
+    def step(self, samples: Sequence[Sequence[DecodeInput]]) -> Step:
         """Each sample has an input for each of its lanes. It doesn't wait for the device.
 
         Both directions travel as one float64 tensor, which holds ids and float32 values exactly.
         """
         if self._pool is None:
-            return Draws(self._step(self._matrix(samples, len(samples)).to(self._device, non_blocking=True)))
+            return Step(self._step(self._matrix(samples, len(samples)).to(self._device, non_blocking=True)))
         size = min(max(16, 1 << (len(samples) - 1).bit_length()), self.cache.capacity.slots // self._lanes)
         if size not in self._graphs:
             self._graphs[size] = self._capture(size)
         graph = self._graphs[size]
         graph.inputs.copy_(self._matrix(samples, size), non_blocking=True)
         graph.graph.replay()
-        return Draws(graph.outputs[: len(samples)])
+        return Step(graph.outputs[: len(samples)])
 
     def _matrix(self, samples: Sequence[Sequence[DecodeInput]], size: int) -> Tensor:
         """A row for each lane: its noise, slot, entry, `may_draw` and `due`, and then the protocol's columns."""

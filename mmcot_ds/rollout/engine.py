@@ -20,7 +20,7 @@ from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.randomness import Address
 from mmcot_ds.rollout import flow_script
 from mmcot_ds.rollout.cache import Capacity, KVCache
-from mmcot_ds.rollout.decoding import PREFILL_TOKENS, Decoder, Draws
+from mmcot_ds.rollout.decoding import PREFILL_TOKENS, Decoder, Step
 from mmcot_ds.rollout.sample import Lane, Sample, Stretch
 from mmcot_ds.rollout.scheduling import Schedule
 from mmcot_ds.rollout.script import Decode, Denoise, Extend, Script, respond
@@ -50,7 +50,7 @@ class RolloutEngine:
         self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
         self._lanes = 1 if config.guidance == 1 else 2
         self._decoder: Decoder | None = None
-        self._unread: deque[tuple[list[Stretch], Draws]] = deque()
+        self._unread: deque[tuple[list[Stretch], Step]] = deque()
 
     def release(self) -> None:
         self._decoder = None
@@ -117,8 +117,8 @@ class RolloutEngine:
             self._unread.append((fed, decoder.step([stretch.start_step() for stretch in fed])))
             if len(self._unread) <= STEPS_AHEAD[self._device.type]:
                 return []
-        stretches, draws = self._unread.popleft()
-        return [(s.sample, s.draws) for s, draw in zip(stretches, draws.wait(), strict=True) if s.take(draw)]
+        stretches, step = self._unread.popleft()
+        return [(s.sample, s.draws()) for s, result in zip(stretches, step.wait(), strict=True) if s.take(result)]
 
     def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
         longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows

@@ -12,7 +12,7 @@ from mmcot_ds.models.bagel.pixels import latent_grid
 from mmcot_ds.models.bagel.protocol import Branch, FlowProtocol, Layout
 from mmcot_ds.models.sight import Latents
 from mmcot_ds.randomness import Address, normals, uniforms
-from mmcot_ds.rollout.script import Decode, Denoise, Draw, Extend, Script, text_block, text_feeds
+from mmcot_ds.rollout.script import Decode, Denoise, Draws, Extend, Script, text_feeds
 from mmcot_ds.trajectory import Block, FlowBlock, Prompt, TextBlock
 
 
@@ -37,23 +37,23 @@ def respond(prompt: Prompt, protocol: FlowProtocol, address: Address, device: to
 
 def _write(
     protocol: FlowProtocol, drawn: int, address: Address
-) -> Generator[Decode, list[Draw], tuple[TextBlock, bool, bool]]:
+) -> Generator[Decode, Draws, tuple[TextBlock, bool, bool]]:
     """A text block, whether it ended by itself, and whether an image is to follow."""
     config, tokens = protocol.rollout, protocol.tokens
     *noise, last_noise = uniforms(config.max_text_tokens + 1, *address, "text", drawn).tolist()
     due, ends = (tokens.im_end, ()) if config.force_caps else (-1, (tokens.im_end,))
-    draws = yield Decode(text_feeds(tokens.im_start, noise, False, due), ends)
-    ended = draws[-1].token == tokens.im_end
+    ids, log_probs, *_ = yield Decode(text_feeds(tokens.im_start, noise, False, due), ends)
+    ended = int(ids[-1]) == tokens.im_end
     asks = ended and drawn < config.max_images
     if asks and config.flow.ask == "marker" and not config.force_caps:
-        asks = config.flow.marker in protocol.spell([draw.token for draw in draws])
+        asks = config.flow.marker in protocol.spell(ids.tolist())
     if asks:  # the image sees `im_end`, so that is fed even where nothing is to be decided
         due = tokens.vision_start if config.force_caps else -1
-        (decision,) = yield Decode(text_feeds(tokens.im_end, [last_noise], True, due))
+        decision = yield Decode(text_feeds(tokens.im_end, [last_noise], True, due))
         if protocol.decides(drawn):
-            draws.append(decision)
-            asks = decision.token == tokens.vision_start
-    return text_block(draws), ended, asks
+            ids, log_probs = torch.cat([ids, decision.tokens]), torch.cat([log_probs, decision.log_probs])
+            asks = int(decision.tokens) == tokens.vision_start
+    return TextBlock(ids, log_probs), ended, asks
 
 
 def _draw(

@@ -1,9 +1,12 @@
 """A response that is being sampled: where it lies in the cache, and how far it has got."""
 
+from array import array
 from dataclasses import dataclass
 
-from mmcot_ds.rollout.decoding import DecodeInput
-from mmcot_ds.rollout.script import Decode, Draw, Request, Script
+import torch
+
+from mmcot_ds.rollout.decoding import DecodeInput, as_draws
+from mmcot_ds.rollout.script import Decode, Draws, Request, Script
 from mmcot_ds.trajectory import Prompt
 
 
@@ -26,7 +29,6 @@ class Sample:
     request: Request
     tokens: int = 0  # in the cache, after the prompt's prefix
     positions: int = 0  # that those take
-
     stretch: "Stretch | None" = None  # while the request is to decode
 
 
@@ -35,7 +37,8 @@ class Stretch:
 
     def __init__(self, sample: Sample, request: Decode) -> None:
         self.sample, self._request, self.upcoming = sample, request, next(request.feeds, None)
-        self.draws: list[Draw] = []
+        # Flat, because an object for each token would keep the garbage collector busy while the GPU waits.
+        self._results, self._start = array("d"), sample.tokens
         self._unread = 0  # steps that were started, and whose draws have not been taken
 
     def start_step(self) -> list[DecodeInput]:
@@ -53,13 +56,16 @@ class Stretch:
             for lane in sample.lanes
         ]
 
-    def take(self, draw: Draw) -> bool:
-        """Whether this draw completes the request."""
+    def take(self, result: list[float]) -> bool:
+        """Whether this step completes the request."""
         sample = self.sample
         if sample.stretch is not self:
             return False
-        self.draws.append(draw)
+        self._results.fromlist(result)
         sample.tokens, sample.positions, self._unread = sample.tokens + 1, sample.positions + 1, self._unread - 1
-        if draw.token in self._request.ends or not (self._unread or self.upcoming):
+        if int(result[0]) in self._request.ends or not (self._unread or self.upcoming):
             sample.stretch = None
         return sample.stretch is None
+
+    def draws(self) -> Draws:
+        return as_draws(torch.frombuffer(self._results, dtype=torch.float64).view(self.sample.tokens - self._start, -1))

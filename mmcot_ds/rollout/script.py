@@ -27,17 +27,17 @@ class Feed(NamedTuple):
     due: int = -1  # under `rollout.force_caps`, the token to take in place of a drawn one
 
 
-class Draw(NamedTuple):
-    """Every step draws from both heads, so that sequences in any state share a batch. Each takes what it is due."""
+class Draws(NamedTuple):
+    """A row for each step. It draws from both heads, so that sequences in any state share a batch."""
 
-    token: int
-    log_prob: float
-    codes: list[int]
-    code_log_probs: list[float]
+    tokens: Tensor
+    log_probs: Tensor
+    codes: Tensor  # [steps, factors]
+    code_log_probs: Tensor
 
 
 class Decode(NamedTuple):
-    """Asks for a step for each feed, up to the first that draws one of `ends`. The reply is a list of draws."""
+    """Asks for a step for each feed, up to the first that draws one of `ends`. The reply is their draws."""
 
     feeds: Iterator[Feed]
     ends: Container[int] = ()
@@ -75,8 +75,8 @@ def respond(
             if config.force_caps:
                 due = drawing.begin if drawing and may_draw else min(protocol.stop_tokens, default=-1)
             draws = yield Decode(text_feeds(token, noise[images * limit : (images + 1) * limit], may_draw, due), ends)
-            blocks.append(text_block(draws))
-            token = draws[-1].token
+            blocks.append(TextBlock(draws.tokens, draws.log_probs))
+            token = int(draws.tokens[-1])
             if drawing is None or token != drawing.begin:
                 break
         assert drawing is not None
@@ -92,18 +92,13 @@ def text_feeds(token: int, noise: Sequence[float], may_draw: bool, due: int) -> 
         yield Feed(token if number == 1 else DRAWN, [uniform], may_draw, due=due if number == len(noise) else -1)
 
 
-def text_block(draws: Sequence[Draw]) -> TextBlock:
-    log_probs = torch.tensor([draw.log_prob for draw in draws], dtype=torch.float32)
-    return TextBlock(torch.tensor([draw.token for draw in draws]), log_probs)
-
-
 def _draw(
     drawing: Drawing, address: Address, forced: bool, given: list[list[int]] | None
-) -> Generator[Decode, list[Draw], ImageBlock]:
+) -> Generator[Decode, Draws, ImageBlock]:
     """The last position is fed too, for what follows the image."""
     noise = uniforms(drawing.positions * drawing.factors, *address).reshape(drawing.positions, -1).tolist()
     fed = given or [[DRAWN] * drawing.factors] * drawing.positions
     rest = (Feed(drawing.placeholder, each, False, place, fed[place]) for place, each in enumerate([*noise[1:], ()]))
-    *draws, _ = yield Decode(chain([Feed(drawing.begin, noise[0])], rest))
-    log_probs = torch.tensor([draw.code_log_probs for draw in draws], dtype=torch.float32)
-    return drawing.block(torch.tensor(given or [draw.codes for draw in draws]), log_probs, forced)
+    draws = yield Decode(chain([Feed(drawing.begin, noise[0])], rest))
+    codes = draws.codes[:-1].clone() if given is None else torch.tensor(given)
+    return drawing.block(codes, draws.code_log_probs[:-1].clone(), forced)
