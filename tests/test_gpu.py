@@ -77,12 +77,15 @@ def test_distillation_holds_no_logits_for_each_token(tmp_path):
     assert peaks[1] - peaks[0] < 0.05 * (20480 - 2048) * VOCABULARY
 
 
-def test_the_verifier_passes(configure, large, tmp_path):
+@pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_the_verifier_passes(configure, large, backend, world_size):
+    """The cases share a folder, and so one run of the reference."""
     config = configure(
         model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", rollout__max_text_tokens=24,
         trainer__microbatch_tokens=400,
     )  # fmt: skip
-    assert verify(config, tmp_path, ["zero3", "fsdp2"], [1, 2], ["dynamic-cached"])
+    assert verify(config, large.with_name("verified"), [backend], [world_size], ["dynamic-cached"])
 
 
 def ours(large, dtype, trajectories, weights):
