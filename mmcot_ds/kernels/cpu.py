@@ -14,7 +14,7 @@ __all__ = ["attention", "log_softmax", "matmul", "rms_norm", "rotate", "rotate_i
 TILE_ROWS = 32
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     """BLAS chooses its order of summation by shape, so it is only ever shown one number of rows.
 
     Columns are padded to whole vectors, because MKL's code for a ragged edge depends on the row and the thread count.
@@ -26,7 +26,8 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for tile, result in zip(tiles, out.split(TILE_ROWS), strict=True):
         torch.mm(tile, weight.T, out=result)
     out = out[: len(x), :columns]
-    return out.contiguous() if bias is None else out + bias
+    out = out.contiguous() if bias is None else out + bias
+    return out if residual is None else residual + out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -31,21 +31,22 @@ def fuses(x: Tensor) -> bool:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return kernels_for(x).matmul(x, weight, bias)
+        return kernels_for(x).matmul(x, weight, bias, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        for_x, for_weight, for_bias, for_residual = ctx.needs_input_grad
         x_grad = grad @ aligned(weight) if for_x else None
-        return x_grad, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        weight_grad, bias_grad = grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        return x_grad, weight_grad, bias_grad, grad if for_residual else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] x [out, in] -> [rows, out]."""
-    return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), None)
 
 
 def qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
@@ -57,14 +58,12 @@ def qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -
 
 
 def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    if not fuses(x):
-        return residual + linear(x, weight)
-    return kernels_for(x).add_linear(residual, x, weight.to(x.dtype))
+    return _Linear.apply(x, weight.to(x.dtype), None, residual)
 
 
 def add_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     if not fuses(x):
-        return residual + linear(swiglu(linear(x, gate), linear(x, up)), down)
+        return add_linear(residual, swiglu(linear(x, gate), linear(x, up)), down)
     return kernels_for(x).add_mlp(residual, x, gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype))
 
 

@@ -24,7 +24,7 @@ class Feed(NamedTuple):
     may_draw: bool = False
     place: int = -1  # within an image, where the token carries codes
     codes: Sequence[int] = ()
-    due: int = -1  # under `rollout.force_caps`, the token to take in place of a drawn one
+    due: int = -1  # the token to take in place of a drawn one, as under `rollout.force_caps`
 
 
 class Draws(NamedTuple):

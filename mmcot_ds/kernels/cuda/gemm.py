@@ -68,7 +68,7 @@ def _matmul(
     _linear_tile(x, weight, bias, residual, out, rows, tile * BN + tl.arange(0, BN), m, n, k, EVEN_K, BK)
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     (m, k), n = x.shape, weight.shape[0]
     tile, out = choose_tile(m, n, x.dtype, x.device), x.new_empty(m, n)
     _matmul[(-(-m // tile.rows) * -(-n // tile.columns),)](

@@ -37,22 +37,6 @@ def qkv(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> tuple[
     return _Qkv.apply(x, *weights, *biases)
 
 
-class _AddLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return matmul(x, weight, None, residual)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (_, for_x, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
-        return grad, grad @ aligned(weight) if for_x else None, grad.T @ x if for_weight else None
-
-
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return _AddLinear.apply(residual, x, weight)
-
-
 class _AddMlp(torch.autograd.Function):
     """The activation is not kept: the kernel of its gradient makes it again."""
 

@@ -52,7 +52,7 @@ def _rms_norm_backward(
 
 def _norm_block(width: int) -> tuple[int, int]:
     """The block that holds a row, and the warps that work on it."""
-    block = 1 << (width - 1).bit_length()
+    block = triton.next_power_of_2(width)
     return block, min(max(block // 512, 1), 8)
 
 

@@ -119,7 +119,7 @@ def _rotate(
 
 def _launch_rotate(q: Tensor, k: Tensor, *others: Tensor | None, direction: float = 1.0) -> None:
     sizes = (q.shape[1], k.shape[1], q.shape[2] // 2)
-    blocks = (1 << (size - 1).bit_length() for size in sizes)
+    blocks = map(triton.next_power_of_2, sizes)
     _rotate[(q.shape[0],)](aligned(q), aligned(k), *others, direction, *sizes, *blocks, enable_fp_fusion=False)
 
 

@@ -101,7 +101,7 @@ def _pool_gradients(by_entry: Tensor, layout: AttentionLayout, k: Tensor) -> tup
         numbers = torch.arange(rows + 1, dtype=named.dtype, device=k.device)
         layout.derived["entries by row"] = order, torch.searchsorted(named, numbers, out_int32=True)
     dk, dv = torch.empty_like(k), torch.empty_like(k)
-    block = 1 << (width - 1).bit_length()
+    block = triton.next_power_of_2(width)
     _sum_entries[(rows,)](by_entry, *layout.derived["entries by row"], dk, dv, width, block, num_warps=2)
     return dk, dv
 

@@ -73,7 +73,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, q: Tensor, stages: int) -> "Tiling":
-        padded = max(16, 1 << (q.shape[2] - 1).bit_length())
+        padded = max(16, triton.next_power_of_2(q.shape[2]))
         if q.element_size() * padded > 256:  # larger tiles would not fit in shared memory
             return cls(32, 1, padded)
         return cls(64, stages if limits(q.device).shared_bytes > 160_000 else 2, padded)
