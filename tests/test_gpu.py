@@ -52,7 +52,7 @@ def large(tmp_path_factory):
 def test_it_trains_exactly_on_policy(configure, large, backend):
     """8 prompts x 8 samples, with 256 prompt and 256 sampled tokens."""
     config = configure(
-        backend, model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", run__updates=2,
+        backend, model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", run__updates=4,
         rollout__prompts=8, rollout__samples=8, rollout__max_text_tokens=256, trainer__lr=1e-5,
     )  # fmt: skip
     run_training(config)

@@ -210,10 +210,11 @@ def test_logits_are_reduced_in_chunks(noise, monkeypatch):
     assert set(seen) == {8, 5}
 
 
-@pytest.fixture
-def short_segments(monkeypatch):
-    if find_spec("triton"):
-        monkeypatch.setattr("mmcot_ds.kernels.cuda.flash.forward.SEGMENT_KEYS", 64)
+@pytest.fixture(params=[None, 64, 128])
+def segments(request, monkeypatch):
+    """As they are, which makes one of the layout below; then three of one tile; then one of two tiles and a rest."""
+    if request.param and find_spec("triton"):
+        monkeypatch.setattr("mmcot_ds.kernels.cuda.flash.forward.SEGMENT_KEYS", request.param)
 
 
 def shared_prefix_layout(device, bidirectional=False):
@@ -230,7 +231,7 @@ def shared_prefix_layout(device, bidirectional=False):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "bidirectional"), [(6, 2, 10, False), (2, 2, 128, True)])
-def test_attention(noise, heads, key_heads, dim, bidirectional, short_segments):
+def test_attention(noise, heads, key_heads, dim, bidirectional, segments):
     q, k, v = noise(143, heads, dim), noise(143, key_heads, dim), noise(143, key_heads, dim)
     layout, visible = shared_prefix_layout(q.device, bidirectional)
 
@@ -242,7 +243,7 @@ def test_attention(noise, heads, key_heads, dim, bidirectional, short_segments):
     check_against(lambda *x: ops.attention(*x, layout), formula, q, k, v)
 
 
-def test_decoding_from_a_scattered_cache_gives_the_bits_of_the_packed_pass(noise, short_segments):
+def test_decoding_from_a_scattered_cache_gives_the_bits_of_the_packed_pass(noise, segments):
     q, k, v = noise(143, 6, 16), noise(143, 2, 16), noise(143, 2, 16)
     packed = ops.attention(q, k, v, shared_prefix_layout(q.device)[0])
     place = torch.randperm(200, generator=torch.Generator().manual_seed(0))[:143]
