@@ -30,6 +30,16 @@ def test_both_sides_of_an_update_sample_as_many_tokens(work, teacher):
     assert found["speedup"] == found["peer"]["seconds"]["median"] / found["ours"]["seconds"]["median"]
 
 
+def test_ordered_runs_each_backend_with_the_setting_off_and_on(work):
+    found = workloads.ordered(replace(work, repeats=1))
+    for sides in (found["fsdp2"], found["zero3"]):
+        assert [(sides[name]["ordered_sum"], sides[name]["logprob_gap"]) for name in ("off", "on")] == [
+            (False, 0),
+            (True, 0),
+        ]
+        assert sides["on_over_off"] == sides["on"]["seconds"]["median"] / sides["off"]["seconds"]["median"]
+
+
 def test_decode(work):
     (case,) = workloads.decode(replace(work, samples=1), ("135M",), (3,))["cases"]
     assert case["ours"]["tokens"] == 3 * 5 and case["peer"]["full_step_ms"]["count"] == 2

@@ -76,7 +76,7 @@ def test_fused_operations(noise, bias):
 @pytest.mark.parametrize("rows", self_test.ROW_COUNTS["cuda"])
 def test_fused_operations_have_the_bits_of_their_parts(noise, rows):
     if not noise(1).is_cuda:
-        pytest.skip("needs a GPU")
+        pytest.skip("only for kernels on a GPU")
     for fused, composed, inputs in parts_of_a_layer(noise, rows):
         expected = composed(ops.linear, ops.swiglu, *inputs)
         assert same_bytes(fused(*inputs), expected)

@@ -44,9 +44,10 @@ def job_config(work: Work, changes: Mapping[str, Any]) -> Config:
     return load_config("grpo", settings | {"reward.functions": [f"{inputs.__file__}:varied"]} | dict(changes))
 
 
-def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
+def time_updates(work: Work, zero_stage: int | None = None, ordered_sum: bool = False) -> Figures:
     """As in a run, with its rollouts written to disk."""
-    changes = {"run.output_dir": tempfile.mkdtemp(dir=work.folder), "tracking.wandb": "disabled"}
+    folder = tempfile.mkdtemp(dir=work.folder)
+    changes = {"run.output_dir": folder, "tracking.wandb": "disabled", "trainer.ordered_sum": ordered_sum}
     if zero_stage is not None:
         (file := work.folder / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
         changes["parallel.ds_config"] = str(file)
@@ -65,6 +66,7 @@ def time_updates(work: Work, zero_stage: int | None = None) -> Figures:
     return {
         "seconds": spread([row["seconds"] for row in timed]),
         "start_seconds": start_seconds,
+        "ordered_sum": started.job.config.trainer.ordered_sum,
         "phases": {k[5:]: statistics.median(row[k] for row in timed) for k in timed[0] if k.startswith("time/")},
         "mean_length": statistics.fmean(row["completions/mean_length"] for row in timed),
         "logprob_gap": max(row["logprob_gap"] or 0 for row in rows),

@@ -41,14 +41,28 @@ def _ratio(left: Figures, right: Figures, key: str = "seconds") -> float:
     return left[key]["median"] / right[key]["median"]
 
 
-def updates(work: Work) -> Figures:
+def _prepare_updates(work: Work) -> None:
     _prepare(work)
     for file in work.folder.glob("*/*.safetensors"):  # or our side would wait for them whenever it stores rollouts
         flush(file)
+
+
+def updates(work: Work) -> Figures:
+    _prepare_updates(work)
     threads = 2 if work.device == "cpu" else None
     sides = {"ours": partial(time_updates, work), "ours_zero3": partial(time_updates, work, 3)}
     found = {name: apart(side, threads=threads) for name, side in (sides | {"peer": partial(time_trl, work)}).items()}
     return found | {"speedup": _ratio(found["peer"], found["ours"])}
+
+
+def ordered(work: Work) -> Figures:
+    """An update with the backend's own reduction, and with the ordered sum."""
+    _prepare_updates(work)
+    found = {}
+    for backend, stage in (("fsdp2", None), ("zero3", 3)):
+        off, on = (apart(partial(time_updates, work, stage, ordered_sum)) for ordered_sum in (False, True))
+        found[backend] = {"off": off, "on": on, "on_over_off": _ratio(on, off)}
+    return found
 
 
 def decode(work: Work, models: tuple[str, ...] = ("1.5B", "7B"), sizes: tuple[int, ...] = (64, 256)) -> Figures:
@@ -129,6 +143,7 @@ WORKLOADS = {
     "g1": Workload(updates, _G1),
     "decode": Workload(decode, replace(_G1, samples=1, new_tokens=64)),
     "opd": Workload(updates, replace(_G1, teacher="7B")),
+    "ordered": Workload(ordered, _G1),
     "interleaved": Workload(interleaved, replace(_G1, prompts=32, new_tokens=2048, repeats=1)),
     "schedule": Workload(schedule, replace(_CPU, prompts=12, samples=4, prompt_tokens=8, new_tokens=24)),
     "cpu": Workload(updates, _CPU),
