@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     smoke.set_defaults(action=_smoke, output_dir="runs/smoke")
 
     benchmark = command("benchmark", "Time a workload on random weights, beside TRL where it can do the same work.")
-    workloads = ("g1", "decode", "opd", "ordered", "interleaved", "schedule", "cpu", "scale")
+    workloads = ("g1", "decode", "opd", "lora", "ordered", "interleaved", "schedule", "cpu", "scale")
     benchmark.add_argument("--workload", required=True, choices=workloads)
     benchmark.add_argument("--output", type=Path, required=True, metavar="FILE", help="for the figures, as JSON")
     benchmark.set_defaults(action=_benchmark)

@@ -243,6 +243,7 @@ def test_the_examples_run_and_measure_both_held_out_divergences(bagel, tmp_path,
     monkeypatch.chdir(ROOT)
     data = bagel.parent / "bagel.jsonl"
     settings = {"model.path": bagel, "data.train": data, "data.eval": data, "run.updates": 1, "eval.samples": 1}
+    settings["trainer.lr"] = 1e-3  # at the example's rate, the first step overshoots on some random weights
     for name, teacher in [("grpo", None), ("opd", bagel.parent / "bagel-teacher")]:
         changes = {"teacher.path": teacher, "run.output_dir": tmp_path / name, "tracking.wandb": "disabled"}
         reward = {"reward.functions": [f"{ROOT}/examples/bagel/reward.py:redness"]}

@@ -21,11 +21,13 @@ def work(tmp_path):
     )
 
 
-@pytest.mark.parametrize("teacher", [None, "1.5B"])
-def test_both_sides_of_an_update_sample_as_many_tokens(work, teacher):
+@pytest.mark.parametrize("changes", [{}, {"teacher": "1.5B"}, {"lora_rank": 2}])
+def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights(work, changes):
     pytest.importorskip("trl", reason="needs the bench extra")
-    found = workloads.updates(replace(work, teacher=teacher))
+    found = workloads.updates(replace(work, **changes))
     assert [found[side]["mean_length"] for side in ("ours", "ours_zero3", "peer")] == [5] * 3
+    assert found["ours"]["trained_parameters"] == found["peer"]["trained_parameters"]
+    assert (found["peer"]["trained_parameters"] < 30000) == ("lora_rank" in changes)
     assert found["ours"]["logprob_gap"] == 0 and found["ours"]["seconds"]["count"] == found["peer"]["seconds"]["count"]
     assert found["speedup"] == found["peer"]["seconds"]["median"] / found["ours"]["seconds"]["median"]
 

@@ -77,15 +77,17 @@ def test_distillation_holds_no_logits_for_each_token(tmp_path):
     assert peaks[1] - peaks[0] < 0.05 * (20480 - 2048) * VOCABULARY
 
 
-@pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
-@pytest.mark.parametrize("world_size", [1, 2])
-def test_the_verifier_passes(configure, large, backend, world_size):
-    """The cases share a folder, and so one run of the reference."""
+@pytest.mark.parametrize(
+    ("backend", "world_size", "lora"),
+    [("zero3", 1, 0), ("fsdp2", 1, 0), ("zero3", 2, 0), ("fsdp2", 2, 0), ("fsdp2", 1, 32), ("zero3", 2, 32)],
+)
+def test_the_verifier_passes(configure, large, backend, world_size, lora):
+    """The cases of a model share a folder, and so one run of the reference."""
     config = configure(
         model__path=large, model__dtype="bfloat16", data__train=large / "data.jsonl", rollout__max_text_tokens=24,
-        trainer__microbatch_tokens=400,
+        trainer__microbatch_tokens=400, model__lora__rank=lora,
     )  # fmt: skip
-    assert verify(config, large.with_name("verified"), [backend], [world_size], ["dynamic-cached"])
+    assert verify(config, large.with_name(f"verified-{lora}"), [backend], [world_size], ["dynamic-cached"])
 
 
 def ours(large, dtype, trajectories, weights):

@@ -1,17 +1,23 @@
 """Each kernel against its formula in float64, and for batch invariance. Without a GPU, Triton runs interpreted."""
 
+import json
+import os
+import subprocess
+import sys
 from functools import partial
 from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import DEVICE, generate, plain_policy, random_prompts, relative_error, same_bytes, scorer
+from helpers import DEVICE, ROOT, generate, plain_policy, random_prompts, relative_error, same_bytes, scorer
 
 from mmcot_ds.kernels import cpu, ops, self_test, vocabulary
 from mmcot_ds.kernels.distribution import Table, softmax
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.linear import Linear
 from mmcot_ds.models.protocol import MASKED
+from mmcot_ds.verify.workers import wake_adapters
 
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 1.2e-2}
 
@@ -50,42 +56,118 @@ def test_linear(noise, rows, into, out):
     check_against(ops.linear, F.linear, noise(rows, into), noise(out, into), noise(out))
 
 
-def parts_of_a_layer(noise, rows, bias=True):
-    """Each fused operation, the same from its parts given `linear` and `swiglu`, and its inputs."""
-    x, weights = noise(rows, 48) / 4, [noise(n, 48) for n in (80, 40, 40)]
-    biases = [noise(len(weight)) for weight in weights] if bias else []
-    yield (
-        lambda x, *w: torch.cat(ops.qkv(x, w[:3], w[3:] or [None] * 3), 1),
-        lambda linear, _, x, *w: torch.cat([linear(x, *w[i::3]) for i in range(3)], 1),
-        [x, *weights, *biases],
-    )
-    yield ops.add_linear, lambda linear, _, r, x, w: r + linear(x, w), [noise(rows, 80), x, weights[0]]
-    yield (
+def parts_of_a_layer(noise, rows, bias=True, ranks=(0, 0, 0)):
+    """Each fused operation, the same from its parts given `project` and `swiglu`, and its inputs.
+
+    An operation's first, second and third linear have adapters of those ranks.
+    """
+
+    def case(fused, composed, inputs, shapes, biased):
+        linears = [
+            [
+                noise(out, into),
+                noise(out) if has_bias else None,
+                *([noise(rank, into) / 4, noise(out, rank)] * bool(rank)),
+            ]
+            for (out, into), has_bias, rank in zip(shapes, biased, ranks, strict=False)
+        ]
+
+        def arguments(tensors):
+            rest = iter(tensors[len(inputs) :])
+            filled = [Linear(*(None if t is None else next(rest) for t in each), scale=0.3) for each in linears]
+            return *tensors[: len(inputs)], *filled
+
+        return (
+            lambda *tensors: fused(*arguments(tensors)),
+            lambda project, swiglu, *tensors: composed(project, swiglu, *arguments(tensors)),
+            inputs + [t for each in linears for t in each if t is not None],
+        )
+
+    x = noise(rows, 48) / 4
+    yield case(
+        lambda *given: torch.cat(ops.qkv(*given), 1),
+        lambda project, _, x, *each: torch.cat([project(x, linear) for linear in each], 1),
+        [x], [(80, 48), (40, 48), (40, 48)], [bias] * 3,
+    )  # fmt: skip
+    yield case(
+        lambda r, x, linear: ops.project(x, linear, r),
+        lambda project, _, r, x, linear: r + project(x, linear),
+        [noise(rows, 80), x], [(80, 48)], [bias],
+    )  # fmt: skip
+    yield case(
         ops.add_mlp,
-        lambda linear, swiglu, r, x, gate, up, down: r + linear(swiglu(linear(x, gate), linear(x, up)), down),
-        [noise(rows, 48), x, noise(53, 48), noise(53, 48), noise(48, 53)],
+        lambda project, swiglu, r, x, gate, up, down: r + project(swiglu(project(x, gate), project(x, up)), down),
+        [noise(rows, 48), x], [(53, 48), (53, 48), (48, 53)], [False, False, bias],
+    )  # fmt: skip
+
+
+def merged(x, linear):
+    return F.linear(x, linear.weight + (0 if linear.a is None else linear.scale * linear.b @ linear.a), linear.bias)
+
+
+@pytest.mark.parametrize(
+    ("bias", "ranks"),
+    [
+        (True, (0, 0, 0)),
+        (False, (0, 0, 0)),
+        (True, (3, 3, 3)),
+        (False, (40, 40, 40)),
+        (True, (8, 0, 8)),
+        (False, (8, 8, 0)),
+    ],
+)
+def test_fused_operations(noise, bias, ranks):
+    for fused, composed, inputs in parts_of_a_layer(noise, 37, bias, ranks):
+        check_against(fused, partial(composed, merged, lambda gate, up: F.silu(gate) * up), *inputs)
+
+
+def test_an_mlp_with_biases(noise):
+    def formula(r, x, *w):
+        return r + F.linear(F.silu(F.linear(x, *w[:2])) * F.linear(x, *w[2:4]), *w[4:])
+
+    weights = [noise(*shape) for shape in [(53, 48), (53,), (53, 48), (53,), (48, 53), (48,)]]
+    check_against(
+        lambda r, x, *w: ops.add_mlp(r, x, *map(Linear, w[::2], w[1::2])),
+        formula,
+        noise(5, 48),
+        noise(5, 48) / 4,
+        *weights,
     )
 
 
-@pytest.mark.parametrize("bias", [True, False])
-def test_fused_operations(noise, bias):
-    for fused, composed, inputs in parts_of_a_layer(noise, 37, bias):
-        check_against(fused, partial(composed, F.linear, lambda gate, up: F.silu(gate) * up), *inputs)
-
-
+@pytest.mark.parametrize("rank", [0, 40])
 @pytest.mark.parametrize("rows", self_test.ROW_COUNTS["cuda"])
-def test_fused_operations_have_the_bits_of_their_parts(noise, rows):
+def test_fused_operations_have_the_bits_of_their_parts(noise, rows, rank):
     if not noise(1).is_cuda:
         pytest.skip("only for kernels on a GPU")
-    for fused, composed, inputs in parts_of_a_layer(noise, rows):
-        expected = composed(ops.linear, ops.swiglu, *inputs)
+    for fused, composed, inputs in parts_of_a_layer(noise, rows, ranks=[rank] * 3):
+        expected = composed(ops.project, ops.swiglu, *inputs)
         assert same_bytes(fused(*inputs), expected)
         with torch.no_grad():
             assert same_bytes(fused(*inputs), expected)
 
 
-def test_frozen_weights_change_no_other_gradient(noise):
-    for fused, _, inputs in parts_of_a_layer(noise, 5):
+def test_the_compiler_fetches_both_sides_of_every_product_ahead(monkeypatch):
+    """A side that it can't prove aligned gets no stages in shared memory, and is loaded element by element."""
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    printed = subprocess.check_output([sys.executable, ROOT / "tests" / "compile_layer.py"], timeout=200)
+    kernels = [json.loads(line) for line in printed.splitlines()]
+    assert {kernel["name"] for kernel in kernels} == {"_matmul", "_matmul_several", "_matmul_swiglu"}
+    assert [kernel for kernel in kernels if not kernel["staged"] <= kernel["shared"] <= 232448] == []
+
+
+def test_a_new_adapter_changes_no_bit(noise):
+    x, plain = noise(9, 48) / 4, [Linear(noise(48, 48)) for _ in range(3)]
+    new = [Linear(linear.weight, None, noise(4, 48), noise(48, 4) * 0, 2.0) for linear in plain]
+    for operation in (lambda *each: torch.cat(ops.qkv(x, *each)), partial(ops.add_mlp, x, x)):
+        assert same_bytes(operation(*new), operation(*plain))
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_frozen_weights_change_no_other_gradient(noise, rank):
+    for fused, _, inputs in parts_of_a_layer(noise, 5, ranks=[rank] * 3):
         trained = [x.clone().requires_grad_() for x in inputs]
         for number, expected in enumerate(torch.autograd.grad(fused(*trained).square().sum(), trained)):
             only = [*inputs[:number], trained[number], *inputs[number + 1 :]]
@@ -175,11 +257,16 @@ def test_a_draw_is_where_the_distribution_function_passes_the_noise(noise):
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="there, all other tests run on Triton")
-def test_a_model_samples_and_learns_on_tritons_kernels_as_on_the_cpus(assets, monkeypatch):
+@pytest.mark.parametrize("rank", [0, 3])
+def test_a_model_samples_and_learns_on_tritons_kernels_as_on_the_cpus(assets, monkeypatch, rank):
     pytest.importorskip("triton")
     from mmcot_ds.kernels import cuda
 
-    student, teacher = (plain_policy(assets / name)[0] for name in ("qwen2", "teacher"))
+    student, teacher = (
+        plain_policy(assets / "qwen2", lora={"rank": rank, "alpha": 5})[0],
+        plain_policy(assets / "teacher")[0],
+    )
+    wake_adapters(student)
 
     def run():
         drawn = generate(student, random_prompts(5), samples=2, max_text_tokens=3)
@@ -265,7 +352,7 @@ def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
 
 
 SHAPES = self_test.KernelShapes(
-    frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 576, 1536, 9, 3, 64, 1003, 1001, 5
+    frozenset({(53, 40), (3, 53), (1536, 576)}), frozenset({40, 576}), 1, 576, 1536, 9, 3, 64, 1003, 1001, 5, 8
 )
 
 

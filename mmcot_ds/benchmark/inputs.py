@@ -43,6 +43,7 @@ class Work:
     prompt_tokens: int
     new_tokens: int
     teacher: str | None = None
+    lora_rank: int = 0  # of an adapter on each of a layer's seven projections
     repeats: int = 3  # after one that warms up
     rows: int = 0  # of the data, where that is more than the updates need
 

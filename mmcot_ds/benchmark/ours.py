@@ -16,6 +16,7 @@ from mmcot_ds.benchmark.inputs import Work
 from mmcot_ds.benchmark.timing import Figures, now, spread
 from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config
+from mmcot_ds.models.loading import count_parameters
 from mmcot_ds.models.protocol import TokenProtocol
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rollout.decoding import Decoder
@@ -37,7 +38,7 @@ def job_config(work: Work, changes: Mapping[str, Any]) -> Config:
     settings = {
         "model.path": str(work.folder / work.model), "model.dtype": work.dtype, "data.train": str(work.data),
         "data.cache_root": str(work.folder / "cache"), "rollout.prompts": work.prompts, "rollout.samples": work.samples,
-        "rollout.max_text_tokens": work.new_tokens, "parallel.device": work.device,
+        "rollout.max_text_tokens": work.new_tokens, "parallel.device": work.device, "model.lora.rank": work.lora_rank,
     }  # fmt: skip
     if work.teacher is not None:
         return load_config("opd", settings | {"teacher.path": str(work.folder / work.teacher)} | dict(changes))
@@ -69,6 +70,7 @@ def time_updates(work: Work, zero_stage: int | None = None, ordered_sum: bool = 
         "ordered_sum": started.job.config.trainer.ordered_sum,
         "phases": {k[5:]: statistics.median(row[k] for row in timed) for k in timed[0] if k.startswith("time/")},
         "mean_length": statistics.fmean(row["completions/mean_length"] for row in timed),
+        "trained_parameters": count_parameters(started.job.student, config.model)[0],
         "logprob_gap": max(row["logprob_gap"] or 0 for row in rows),
         "peak_memory_gib": peak_memory_gib(context.device),
     }

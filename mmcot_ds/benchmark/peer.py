@@ -8,6 +8,7 @@ import torch
 
 from mmcot_ds.benchmark.inputs import Work, varied
 from mmcot_ds.benchmark.timing import Figures, now, spread
+from mmcot_ds.config.schema import LORA_TARGETS
 from mmcot_ds.training.phases import peak_memory_gib
 
 _MICRO_BATCH = 16  # sequences
@@ -17,6 +18,15 @@ def _model(work: Work, name: str) -> Any:
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(work.folder / name, dtype=getattr(torch, work.dtype)).to(work.device)
+
+
+def _student(work: Work) -> Any:
+    import peft
+
+    if not (rank := work.lora_rank):
+        return _model(work, work.model)
+    adapters = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(LORA_TARGETS), task_type="CAUSAL_LM")
+    return peft.get_peft_model(_model(work, work.model), adapters, autocast_adapter_dtype=False)
 
 
 def time_trl(work: Work) -> Figures:
@@ -42,18 +52,17 @@ def time_trl(work: Work) -> Figures:
     common = {"processing_class": AutoTokenizer.from_pretrained(work.folder / work.model), "callbacks": [Clock()]}
     if work.teacher is None:
         arguments = trl.GRPOConfig(num_generations=work.samples, **settings)
-        trainer = trl.GRPOTrainer(
-            _model(work, work.model), varied, arguments, Dataset(table, fingerprint="a"), **common
-        )
+        trainer = trl.GRPOTrainer(_student(work), varied, arguments, Dataset(table, fingerprint="a"), **common)
     else:  # it draws one sample for each row
         rows = Dataset(table.take([row for row in range(len(table)) for _ in range(work.samples)]), fingerprint="b")
-        models = _model(work, work.model), _model(work, work.teacher)
+        models = _student(work), _model(work, work.teacher)
         trainer = trl.DistillationTrainer(*models, trl.DistillationConfig(beta=1.0, **settings), rows, **common)
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
     return {
         "seconds": spread([end - start for start, end in pairwise(ends)]),
         "mean_length": statistics.fmean(lengths),
+        "trained_parameters": trainer.get_num_trainable_parameters(),
         "peak_memory_gib": peak_memory_gib(torch.device(work.device)),
     }
 

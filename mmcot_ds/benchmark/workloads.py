@@ -143,6 +143,7 @@ WORKLOADS = {
     "g1": Workload(updates, _G1),
     "decode": Workload(decode, replace(_G1, samples=1, new_tokens=64)),
     "opd": Workload(updates, replace(_G1, teacher="7B")),
+    "lora": Workload(updates, replace(_G1, lora_rank=32)),
     "ordered": Workload(ordered, _G1),
     "interleaved": Workload(interleaved, replace(_G1, prompts=32, new_tokens=2048, repeats=1)),
     "schedule": Workload(schedule, replace(_CPU, prompts=12, samples=4, prompt_tokens=8, new_tokens=24)),

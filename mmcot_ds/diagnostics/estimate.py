@@ -33,7 +33,7 @@ def estimate_memory(job: Job, world_size: int) -> dict[str, float]:
     tokens = lanes * max(config.trainer.microbatch_tokens, longest + response + noised)
     device = choose_device(config.parallel).type
     in_layer = (
-        (2 if device == "cuda" and not config.model.lora.rank else 3) * text.intermediate_size
+        (2 if device == "cuda" else 3) * text.intermediate_size
         + 4 * text.hidden_size
         + 2 * head * (text.num_attention_heads + text.num_key_value_heads)
     )

@@ -4,7 +4,6 @@ Weights are cast to the activations' dtype where they are used. For weights that
 under cached autocast, that is free. What a GPU fuses has the bits of its parts, which a CPU runs in turn.
 """
 
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from mmcot_ds.kernels import cpu
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.linear import Linear
 from mmcot_ds.kernels.memory import aligned
 
 
@@ -49,22 +49,28 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), None)
 
 
-def qkv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """Three linears of one input. The last two are equally wide, and all have a bias or none has."""
-    if not fuses(x):
-        return tuple(linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
-    cast = [None if bias is None else bias.to(x.dtype) for bias in biases]
-    return kernels_for(x).qkv(x, [weight.to(x.dtype) for weight in weights], cast)
+def project(x: Tensor, weights: Linear, residual: Tensor | None = None) -> Tensor:
+    """A linear that may have an adapter, added to the residual."""
+    weights = weights.to(x.dtype)
+    if weights.a is None or weights.b is None:
+        return _Linear.apply(x, weights.weight, weights.bias, residual)
+    if fuses(x):
+        return kernels_for(x).linears(x, [weights], residual)[0]
+    out = linear(x, weights.weight, weights.bias) + linear(linear(x, weights.a), weights.b) * weights.scale
+    return out if residual is None else residual + out
 
 
-def add_linear(residual: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    return _Linear.apply(x, weight.to(x.dtype), None, residual)
+def qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> tuple[Tensor, ...]:
+    """`k` and `v` are equally wide."""
+    if fuses(x) and q.kind == k.kind == v.kind:
+        return kernels_for(x).linears(x, [each.to(x.dtype) for each in (q, k, v)])
+    return project(x, q), project(x, k), project(x, v)
 
 
-def add_mlp(residual: Tensor, x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    if not fuses(x):
-        return add_linear(residual, swiglu(linear(x, gate), linear(x, up)), down)
-    return kernels_for(x).add_mlp(residual, x, gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype))
+def add_mlp(residual: Tensor, x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
+    if fuses(x) and gate.kind == up.kind and gate.bias is None:
+        return kernels_for(x).add_mlp(residual, x, gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype))
+    return project(swiglu(project(x, gate), project(x, up)), down, residual)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

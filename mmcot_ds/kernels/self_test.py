@@ -11,6 +11,7 @@ from torch import Tensor
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.distribution import softmax
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.linear import Linear
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class KernelShapes:
     head_rows: int
     vocabulary: int
     code_size: int  # 0 for a model that doesn't draw
+    rank: int = 0  # of its adapters
 
 
 class InvarianceError(RuntimeError):
@@ -57,6 +59,20 @@ def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> I
         parts = [slice(rows - count - 5, rows - 5) for count in counts]
         return _Probe(name, lambda part: function(*(x[part].clone() for x in inputs)), parts, slice(0, rows))
 
+    def weights(out: int, into: int, rank: int, bias: bool = False) -> Linear:
+        adapter = (noise(rank, into), noise(out, rank), 0.3) if rank else ()
+        return Linear(noise(out, into), noise(out) if bias else None, *adapter)
+
+    def layer(rank: int) -> Iterator[_Probe]:
+        hidden, inner, mixed = shapes.hidden, shapes.intermediate, shapes.heads * shapes.head_dim
+        x, keys, adapted = noise(rows, hidden) / 8, shapes.key_heads * shapes.head_dim, " with adapters" * bool(rank)
+        q, k, v = (weights(width, hidden, rank, bias=True) for width in (mixed, keys, keys))
+        yield by_rows(f"queries, keys and values{adapted}", lambda x: torch.cat(ops.qkv(x, q, k, v), 1), x)
+        out = weights(hidden, mixed, rank)
+        yield by_rows(f"output{adapted}", lambda x, residual: ops.project(x, out, residual), noise(rows, mixed), x)
+        gate, up, down = (weights(*shape, rank) for shape in ((inner, hidden), (inner, hidden), (hidden, inner)))
+        yield by_rows(f"MLP{adapted}", partial(ops.add_mlp, gate=gate, up=up, down=down), x, x)
+
     for out, into in sorted(shapes.linears):
         yield by_rows(f"linear {into} -> {out}", partial(ops.linear, weight=noise(out, into)), noise(rows, into))
     for width in sorted(shapes.norms):
@@ -68,13 +84,8 @@ def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> I
     log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
     yield by_rows("log-softmax", log_softmax, noise(rows, shapes.head_rows))
     if device.type == "cuda":  # elsewhere, these are made of the kernels above
-        hidden, inner, mixed = shapes.hidden, shapes.intermediate, shapes.heads * shapes.head_dim
-        x, widths = noise(rows, hidden) / 8, (mixed, *[shapes.key_heads * shapes.head_dim] * 2)
-        qkv = partial(ops.qkv, weights=[noise(n, hidden) for n in widths], biases=[noise(n) for n in widths])
-        yield by_rows("queries, keys and values", lambda x: torch.cat(qkv(x), 1), x)
-        yield by_rows("output", partial(ops.add_linear, weight=noise(hidden, mixed)), x, noise(rows, mixed))
-        mlp = partial(ops.add_mlp, gate=noise(inner, hidden), up=noise(inner, hidden), down=noise(hidden, inner))
-        yield by_rows("MLP", mlp, x, x)
+        for rank in sorted({0, shapes.rank}):
+            yield from layer(rank)
         uniforms = noise(rows, dtype=torch.float64) / 4 + 0.5
         yield by_rows("sampling", partial(_draw, shapes.vocabulary), noise(rows, shapes.head_rows), uniforms)
     if size := shapes.code_size:

@@ -1,6 +1,6 @@
 """The one decoder layer that computes, for rollouts and training alike.
 
-Its functions are installed as the `forward` of transformers' and PEFT's modules, which keep the weights.
+Its functions are installed as the `forward` of transformers' modules. Those and PEFT's keep the weights.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.linear import Linear
 from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.kernels.vocabulary import LogitReducer, reduce_logits
 from mmcot_ds.models.packing import TokenBatch
+
+_SWITCHED_OFF = "adapter_is_off"  # PEFT's own switch also freezes the adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,18 +38,14 @@ def install(module: nn.Module, forward: Callable[..., Tensor]) -> None:
 def install_layer(layer: nn.Module, body: Callable[..., Tensor] | None = None) -> None:
     install(layer, partial(_layer, body or _layer_body))
     for module in layer.modules():
-        if hasattr(module, "lora_A"):
-            install(module, _lora)
-        elif isinstance(module, nn.Linear):
-            install(module, linear)
-        elif hasattr(module, "variance_epsilon"):
+        if hasattr(module, "variance_epsilon"):
             install(module, norm)
 
 
 def switch_off_adapters(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "lora_A"):
-            install(module, _base_layer)
+            module.__dict__[_SWITCHED_OFF] = True
 
 
 def norm(module: Any, x: Tensor) -> Tensor:
@@ -65,13 +64,15 @@ def head(module: nn.Linear, features: Tensor, reducer: LogitReducer) -> Tensor:
     return reduce_logits(features, module.weight, module.bias, reducer)
 
 
-def _lora(module: Any, x: Tensor) -> Tensor:
+def _weights(module: Any) -> Linear:
     """PEFT's own forward would compute in the dtype that the adapter is stored in, which differs between the sides."""
-    return module.base_layer(x) + module.lora_B["default"](module.lora_A["default"](x)) * module.scaling["default"]
-
-
-def _base_layer(module: Any, x: Tensor) -> Tensor:
-    return module.base_layer(x)
+    if isinstance(module, nn.Linear):
+        return Linear(module.weight, module.bias)
+    base = module.base_layer
+    if _SWITCHED_OFF in module.__dict__:
+        return Linear(base.weight, base.bias)
+    a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
+    return Linear(base.weight, base.bias, a, b, module.scaling["default"])
 
 
 def _layer(body: Callable[..., Tensor], layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
@@ -89,11 +90,7 @@ def _layer_body(layer: Any, x: Tensor, inputs: LayerInputs) -> Tensor:
 def project(layer: Any, x: Tensor, suffix: str = "") -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values. `suffix` chooses an expert, in a layer that has a second set of weights."""
     attention, normed = layer.self_attn, getattr(layer, f"input_layernorm{suffix}")(x)
-    parts = [getattr(attention, f"{n}_proj{suffix}") for n in "qkv"]
-    if _plain(*parts):
-        products = ops.qkv(normed, [part.weight for part in parts], [part.bias for part in parts])
-    else:
-        products = tuple(part(normed) for part in parts)
+    products = ops.qkv(normed, *(_weights(getattr(attention, f"{n}_proj{suffix}")) for n in "qkv"))
     q, k, v = (product.unflatten(1, (-1, attention.head_dim)) for product in products)
     if hasattr(attention, "q_norm"):
         q, k = getattr(attention, f"q_norm{suffix}")(q), getattr(attention, f"k_norm{suffix}")(k)
@@ -110,18 +107,9 @@ def attend(depth: int, q: Tensor, k: Tensor, v: Tensor, inputs: LayerInputs) -> 
 
 
 def finish(layer: Any, x: Tensor, attended: Tensor, suffix: str = "") -> Tensor:
-    out = getattr(layer.self_attn, f"o_proj{suffix}")
-    x = ops.add_linear(x, attended, out.weight) if _plain(out) and out.bias is None else x + out(attended)
+    x = ops.project(attended, _weights(getattr(layer.self_attn, f"o_proj{suffix}")), x)
     mlp, normed = getattr(layer, f"mlp{suffix}"), getattr(layer, f"post_attention_layernorm{suffix}")(x)
-    gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
-    if _plain(gate, up, down) and down.bias is None:
-        return ops.add_mlp(x, normed, gate.weight, up.weight, down.weight)
-    return x + down(ops.swiglu(gate(normed), up(normed)))
-
-
-def _plain(*modules: nn.Module) -> bool:
-    """Whether none has an adapter, so that they can be fused."""
-    return all(isinstance(module, nn.Linear) for module in modules)
+    return ops.add_mlp(x, normed, _weights(mlp.gate_proj), _weights(mlp.up_proj), _weights(mlp.down_proj))
 
 
 def kernel_shapes(text: Any, others: Sequence[nn.Module], config: Any, vocabulary: int, code_size: int) -> KernelShapes:
@@ -139,4 +127,5 @@ def kernel_shapes(text: Any, others: Sequence[nn.Module], config: Any, vocabular
         head_rows=cast(nn.Linear, others[0]).out_features,
         vocabulary=vocabulary,
         code_size=code_size,
+        rank=max((module.r["default"] for module in text.modules() if hasattr(module, "lora_A")), default=0),
     )

@@ -7,6 +7,8 @@ import torch
 
 from mmcot_ds.kernels.cuda.device import limits
 
+RANK_STEP = 32  # the depth of an adapter's tiles, which take shared memory too
+
 
 class Tile(NamedTuple):
     rows: int
@@ -35,5 +37,5 @@ def choose_tile(rows: int, columns: int, dtype: torch.dtype, device: torch.devic
     processors, shared_bytes = limits(device)
     at_once = (tile for tile in _ONE_WAVE if -(-rows // tile.rows) * -(-columns // tile.columns) <= processors)
     tile = next(at_once, _FEW_ROWS if rows <= 64 else _MANY_ROWS)
-    fitting = shared_bytes // ((tile.rows + tile.columns) * tile.depth * dtype.itemsize)
+    fitting = (shared_bytes // ((tile.rows + tile.columns) * dtype.itemsize) - RANK_STEP) // tile.depth
     return tile._replace(stages=min(tile.stages, fitting))
