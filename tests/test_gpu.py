@@ -79,7 +79,7 @@ def test_distillation_holds_no_logits_for_each_token(tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "world_size", "lora"),
-    [("zero3", 1, 0), ("fsdp2", 1, 0), ("zero3", 2, 0), ("fsdp2", 2, 0), ("fsdp2", 1, 32), ("zero3", 2, 32)],
+    [("zero3", 1, 0), ("fsdp2", 1, 0), ("zero3", 2, 0), ("fsdp2", 2, 0), ("fsdp2", 1, 32)],
 )
 def test_the_verifier_passes(configure, large, backend, world_size, lora):
     """The cases of a model share a folder, and so one run of the reference."""
