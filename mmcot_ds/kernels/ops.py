@@ -1,7 +1,8 @@
 """The differentiable operations that models are built from.
 
 Weights are cast to the activations' dtype where they are used. For weights that already have it, as in training and
-under cached autocast, that is free. What a GPU fuses has the bits of its parts, which a CPU runs in turn.
+under cached autocast, that is free. What a GPU fuses has the bits of its parts, which a CPU runs in turn. The exception
+is a linear with an adapter, which a GPU rounds once and never runs in parts.
 """
 
 from types import ModuleType
