@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mmcot_ds.artifacts.rollouts import load_rollouts
     from mmcot_ds.config.loader import load_config
-    from mmcot_ds.errors import InputError
-    from mmcot_ds.training.run import train
-    from mmcot_ds.trajectory import FlowBlock, ImageBlock, TextBlock, Trajectory
+    from mmcot_ds.core.errors import InputError
+    from mmcot_ds.core.trajectory import FlowBlock, ImageBlock, TextBlock, Trajectory
+    from mmcot_ds.run.loop import train
 
 __version__ = "0.1.0"
 __all__ = ["FlowBlock", "ImageBlock", "InputError", "TextBlock", "Trajectory", "load_config", "load_rollouts", "train"]
 
 _HOMES = {
-    "FlowBlock": "trajectory",
-    "ImageBlock": "trajectory",
-    "InputError": "errors",
-    "TextBlock": "trajectory",
-    "Trajectory": "trajectory",
+    "FlowBlock": "core.trajectory",
+    "ImageBlock": "core.trajectory",
+    "InputError": "core.errors",
+    "TextBlock": "core.trajectory",
+    "Trajectory": "core.trajectory",
     "load_config": "config.loader",
     "load_rollouts": "artifacts.rollouts",
-    "train": "training.run",
+    "train": "run.loop",
 }
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmcot_ds import __version__
-from mmcot_ds.errors import InputError, suggest
-from mmcot_ds.log import show_log
+from mmcot_ds.core.errors import InputError, suggest
+from mmcot_ds.core.log import show_log
 from mmcot_ds.parallel.failures import run_or_exit
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ def _on_ranks(action: Callable[[], object], nproc: int) -> None:
         action()
         return
     _refuse_launcher("--nproc")
-    from mmcot_ds.parallel.launcher import launch
+    from mmcot_ds.run.launcher import launch
 
     sys.exit(launch(action, nproc, forward_signals=True))
 
@@ -150,12 +150,12 @@ def _on_ranks(action: Callable[[], object], nproc: int) -> None:
 def _train(args: argparse.Namespace) -> None:
     config = _config(args)
     if args.dry_run:
-        from mmcot_ds.diagnostics.dry_run import dry_run
+        from mmcot_ds.commands.train.dry_run import dry_run
 
         if os.environ.get("RANK", "0") == "0":
             dry_run(config, int(os.environ.get("WORLD_SIZE", args.nproc)))
         return
-    from mmcot_ds.training.run import train
+    from mmcot_ds.run.loop import train
 
     _on_ranks(partial(train, config), args.nproc)
 
@@ -173,14 +173,14 @@ def _eval(args: argparse.Namespace) -> None:
         _check_writable("--json", args.json)
     args.overrides.insert(0, "data.train=unused")
     config = _config(args)
-    from mmcot_ds.training.comparison import compare
+    from mmcot_ds.commands.evaluate import compare
 
     _on_ranks(partial(compare, config, run, args.json), args.nproc)
 
 
 def _audit(args: argparse.Namespace) -> None:
     config = _config(args)
-    from mmcot_ds.diagnostics.audit import audit
+    from mmcot_ds.commands.audit import audit
 
     _on_ranks(partial(audit, config), args.nproc)
 
@@ -195,7 +195,7 @@ def _smoke(args: argparse.Namespace) -> None:
         *forced,
     ]
     config = _config(args)
-    from mmcot_ds.diagnostics.smoke import smoke
+    from mmcot_ds.commands.smoke import smoke
 
     _on_ranks(partial(smoke, config), args.nproc)
 
@@ -203,7 +203,7 @@ def _smoke(args: argparse.Namespace) -> None:
 def _prepare(args: argparse.Namespace) -> None:
     config = _config(args)
     from mmcot_ds.parallel.context import choose_device
-    from mmcot_ds.training.job import prepare_job
+    from mmcot_ds.run.job import prepare_job
 
     job = prepare_job(config, choose_device(config.parallel))
     for name, split in (("train", job.train), ("eval", job.eval)):
@@ -215,7 +215,7 @@ def _prepare(args: argparse.Namespace) -> None:
 
 def _demo(args: argparse.Namespace) -> None:
     _refuse_launcher("The demo")
-    from mmcot_ds.demo.stages import run_demo
+    from mmcot_ds.commands.demo.stages import run_demo
 
     sys.exit(run_demo(Path(args.output_dir).expanduser(), args.seed))
 
@@ -223,7 +223,7 @@ def _demo(args: argparse.Namespace) -> None:
 def _verify(args: argparse.Namespace) -> None:
     config = _config(args)
     _refuse_launcher("The verifier")
-    from mmcot_ds.verify.driver import verify
+    from mmcot_ds.commands.verify.driver import verify
 
     output = Path(args.output_dir or "runs/verify")
     passed = verify(config, output, args.backends, args.world_sizes, args.modes, args.updates)
@@ -233,13 +233,13 @@ def _verify(args: argparse.Namespace) -> None:
 def _benchmark(args: argparse.Namespace) -> None:
     _refuse_launcher("The benchmark")
     _check_writable("--output", args.output)
-    from mmcot_ds.benchmark.workloads import run_benchmark
+    from mmcot_ds.commands.benchmark.workloads import run_benchmark
 
     run_benchmark(args.workload, args.output)
 
 
 def _report(args: argparse.Namespace) -> None:
-    from mmcot_ds.report.page import write_report
+    from mmcot_ds.commands.report.page import write_report
 
     print(f"Wrote {write_report(args.run)}")
 

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mmcot_ds.text_files import user_cache
+from mmcot_ds.core.text_files import user_cache
 
 MODEL = "builtin:toy"
 SPLITS = ("builtin:toy-train", "builtin:toy-eval")
@@ -40,7 +40,7 @@ def write_model(folder: Path, alphabet: str, seed: int = 0, layers: int = 2) -> 
     from tokenizers import Tokenizer, decoders, models
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    from mmcot_ds.randomness import generator_for
+    from mmcot_ds.core.randomness import generator_for
 
     vocabulary = {token: i for i, token in enumerate(["<eos>", "<unk>", *alphabet])}
     characters = Tokenizer(models.BPE(vocabulary, merges=[], unk_token="<unk>"))

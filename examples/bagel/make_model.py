@@ -19,8 +19,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen2Config, SiglipVisionConfig
 
 from mmcot_ds.models.bagel.autoencoder import empty_autoencoder
-from mmcot_ds.models.bagel.family import TOKENS
 from mmcot_ds.models.bagel.network import Architecture, empty_network
+from mmcot_ds.models.bagel.spec import TOKENS
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES: dict[str, dict[str, Any]] = {

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from mmcot_ds.artifacts.files import FORMAT, check_format, flush, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.backend import Shard
 from mmcot_ds.parallel.context import ProcessContext
 

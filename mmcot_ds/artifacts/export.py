@@ -4,12 +4,12 @@ from pathlib import Path
 
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.errors import InputError
-from mmcot_ds.models import codes
-from mmcot_ds.models.bagel.family import save_published
-from mmcot_ds.models.bagel.protocol import FlowProtocol
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.models import added_codes as codes
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol
+from mmcot_ds.models.bagel.spec import save_published
+from mmcot_ds.models.info import open_model
 from mmcot_ds.models.loading import trainable_network
-from mmcot_ds.models.source import open_model
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 

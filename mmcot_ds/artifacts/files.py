@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 
 FORMAT = 1  # of the run directory and everything in it
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmcot_ds.config.loader import flatten
 from mmcot_ds.config.schema import LOSS_COMPONENTS, Config
-from mmcot_ds.errors import InputError, suggest
+from mmcot_ds.core.errors import InputError, suggest
 
 Identity = dict[str, Any]
 

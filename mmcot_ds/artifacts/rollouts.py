@@ -16,9 +16,9 @@ from torch import Tensor
 
 from mmcot_ds.artifacts.files import append_lines, json_line, read_lines, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.errors import InputError
-from mmcot_ds.rewards.judge import Verdict
-from mmcot_ds.trajectory import Groups, Trajectory, deserialize, serialize
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.trajectory import Groups, Trajectory, deserialize, serialize
+from mmcot_ds.rewards.manager import Verdict
 
 
 def store(part: Path, groups: Groups, source: Mapping[str, Any] | None = None) -> None:

@@ -17,7 +17,7 @@ from mmcot_ds.artifacts.files import FORMAT, check_format, json_line, read_lines
 from mmcot_ds.artifacts.provenance import Provenance, differences
 from mmcot_ds.config.loader import load_config, override
 from mmcot_ds.config.schema import Config
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 
 # What may be in a folder before it is a run: the lock, drafts, and what the audit and the smoke test write.
 _BEFORE_A_RUN = (

@@ -17,10 +17,10 @@ from mmcot_ds.artifacts.files import append_lines
 from mmcot_ds.artifacts.rollouts import readable
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config, TrackingConfig
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.data.rows import Row, as_text
-from mmcot_ds.errors import InputError
-from mmcot_ds.rewards.judge import Verdict
-from mmcot_ds.trajectory import Groups, Trajectory
+from mmcot_ds.rewards.manager import Verdict
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.errors import InputError, suggest
-from mmcot_ds.text_files import read_text
+from mmcot_ds.core.errors import InputError, suggest
+from mmcot_ds.core.text_files import read_text
 
 Overrides = Iterable[str] | Mapping[str, Any]
 

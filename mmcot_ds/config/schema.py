@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from mmcot_ds.config.bagel import BagelConfig, FlowConfig
 from mmcot_ds.config.base import Beta, Count, Listed, Names, NonNegative, Positive, Section, Size, Text
 from mmcot_ds.config.template import placeholders
-from mmcot_ds.errors import suggest
+from mmcot_ds.core.errors import suggest
 
 MODALITIES = ("text", "image")
 _ROUTES = ("all", "correct", "wrong", "invalid")

@@ -2,7 +2,7 @@
 
 from mmcot_ds.config.schema import Config
 from mmcot_ds.config.template import placeholders
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 
 
 def check_trainable(config: Config) -> None:

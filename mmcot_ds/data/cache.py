@@ -17,19 +17,19 @@ from rich.console import Console
 from rich.progress import track
 
 from mmcot_ds.config.schema import Config, DataConfig
-from mmcot_ds.data.blocks import BlockEncoder
-from mmcot_ds.data.images import ImageFile, decode, digest_of
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.images import ImageFile, decode, digest_of
+from mmcot_ds.core.text_files import user_cache
 from mmcot_ds.data.packed import COLUMNS, FORMAT, PackedSplit
 from mmcot_ds.data.privileged import privileged_turns
-from mmcot_ds.data.prompts import Draft, Encoder
 from mmcot_ds.data.records import RecordWriter
 from mmcot_ds.data.rows import Row, fingerprint
 from mmcot_ds.data.turns import Turn, completion_parts, images_of, prompt_turns
-from mmcot_ds.errors import InputError
-from mmcot_ds.models.bagel.protocol import FlowProtocol
-from mmcot_ds.models.sight import TowerSight
-from mmcot_ds.models.source import ModelSource
-from mmcot_ds.text_files import user_cache
+from mmcot_ds.media.image_processor import TowerSight
+from mmcot_ds.models.bagel.encoder import BlockEncoder
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol
+from mmcot_ds.models.encoder import Draft, Encoder
+from mmcot_ds.models.info import ModelSource
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from mmcot_ds.randomness import uniforms
+from mmcot_ds.core.randomness import uniforms
 
 
 @lru_cache(maxsize=2)

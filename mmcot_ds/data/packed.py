@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmcot_ds.data.blocks import demonstrated_blocks
-from mmcot_ds.data.images import decode
+from mmcot_ds.core.images import decode
+from mmcot_ds.core.randomness import Address
+from mmcot_ds.core.trajectory import Block, Prompt, TextBlock, Trajectory
 from mmcot_ds.data.records import Records
-from mmcot_ds.models.bagel.protocol import FlowProtocol
-from mmcot_ds.models.sight import Patches, Picture, TowerSight
-from mmcot_ds.models.source import ModelSource
-from mmcot_ds.randomness import Address
-from mmcot_ds.trajectory import Block, Prompt, TextBlock, Trajectory
+from mmcot_ds.media.image_processor import Patches, Picture, TowerSight
+from mmcot_ds.models.bagel.encoder import demonstrated_blocks
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol
+from mmcot_ds.models.info import ModelSource
 
 FORMAT = 1
 COLUMNS = ("prompts", "privileged", "responses")

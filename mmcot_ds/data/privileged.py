@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from mmcot_ds.config.template import pieces, placeholders
+from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.data.rows import Row, as_text
 from mmcot_ds.data.turns import Part, Turn, column_parts, is_typed, prompt_turns
-from mmcot_ds.errors import InputError, suggest
 
 # These exist only once a group is judged. Any other placeholder but {prompt} is a column.
 JUDGED = ("feedback", "sibling")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from mmcot_ds.config.schema import DataConfig
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.data.schemas import names_a_prompt, standardise
 from mmcot_ds.data.sources import MAX_ROW_BYTES, read_records
-from mmcot_ds.errors import InputError
 
 Messages = list[dict[str, Any]]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from mmcot_ds.errors import InputError, suggest
+from mmcot_ds.core.errors import InputError, suggest
 
 IMAGE_MARK = "<image>"
 _OURS = ("prompt", "question", "answer", "completion", "privileged_context", "image", "images")

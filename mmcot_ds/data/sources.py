@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from mmcot_ds import toy
-from mmcot_ds.errors import InputError, suggest
-from mmcot_ds.text_files import read_text
+from mmcot_ds.core.errors import InputError, suggest
+from mmcot_ds.core.text_files import read_text
 
 Records = Iterator[tuple[str, Any]]  # each with where it came from, for messages
 

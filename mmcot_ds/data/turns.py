@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mmcot_ds.data.images import ImageFile, image_file
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.images import ImageFile, image_file
 from mmcot_ds.data.rows import Row
 from mmcot_ds.data.schemas import IMAGE_MARK
-from mmcot_ds.errors import InputError
 
 Part = str | ImageFile
 

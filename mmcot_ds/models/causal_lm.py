@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmcot_ds.models import decoder
-from mmcot_ds.models.codes import ATTACHED, AttachedCodes, Codes
-from mmcot_ds.models.families.base import Family
-from mmcot_ds.models.packing import Queries, TokenBatch
+from mmcot_ds.layers import decoder
+from mmcot_ds.layers.vision_tower import Tower
+from mmcot_ds.media.packing import Queries, TokenBatch
+from mmcot_ds.media.sequence_format import CODES, PLACE, POSITIONS, TOKEN
+from mmcot_ds.models.added_codes import ATTACHED, AttachedCodes, Codes
 from mmcot_ds.models.policy import Policy, Use
-from mmcot_ds.models.protocol import CODES, PLACE, POSITIONS, TOKEN
-from mmcot_ds.models.tower import Tower
+from mmcot_ds.models.spec import Family
 
 
 class CausalLM(Policy):

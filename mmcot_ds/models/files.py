@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 
 
 @contextmanager

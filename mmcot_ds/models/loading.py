@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from mmcot_ds.config.schema import ModelConfig
-from mmcot_ds.models import codes
+from mmcot_ds.core.randomness import generator_for
+from mmcot_ds.models import added_codes as codes
 from mmcot_ds.models.bagel.policy import Bagel
-from mmcot_ds.models.bagel.protocol import FlowProtocol
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol
 from mmcot_ds.models.causal_lm import CausalLM
+from mmcot_ds.models.info import ModelSource
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.models.source import ModelSource
-from mmcot_ds.randomness import generator_for
 
 
 @dataclass(frozen=True)

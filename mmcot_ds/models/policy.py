@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.self_test import KernelShapes
 from mmcot_ds.kernels.vocabulary import LogitReducer
-from mmcot_ds.models.decoder import switch_off_adapters
-from mmcot_ds.models.packing import Queries, TokenBatch
+from mmcot_ds.layers.decoder import switch_off_adapters
+from mmcot_ds.media.packing import Queries, TokenBatch
 
 # What a batch may or may not hold: a loss on text or on codes, and images in a prompt or in a response.
 Use = Literal["text", "image", "prompt_images", "drawn_images"]

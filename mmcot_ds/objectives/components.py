@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmcot_ds.config.schema import Config
 from mmcot_ds.objectives import grpo
-from mmcot_ds.objectives.routing import Outcome
+from mmcot_ds.objectives.outcome import Outcome
 from mmcot_ds.objectives.scores import Scores
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
 from mmcot_ds.models.policy import Policy, Use
-from mmcot_ds.parallel.cut_free import CutFreeAdamW
+from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
 
 # A parameter's whole master value by name, in any dtype that float32 holds exactly. Read one at a time.
 Masters = Callable[[str], Tensor]
@@ -66,7 +66,7 @@ def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
         for (is_matrix, needed), parameters in members.items()
     ]
     if config.ordered_sum:
-        return CutFreeAdamW(groups, config.lr, config.betas, config.eps)
+        return ShardInvariantAdamW(groups, config.lr, config.betas, config.eps)
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 

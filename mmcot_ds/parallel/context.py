@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from mmcot_ds.config.schema import ParallelConfig
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.failures import FailureWatch
 
 

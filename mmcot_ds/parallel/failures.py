@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -19,7 +19,7 @@ from torch import Tensor
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.parallel.backend import Shard, clip_factor
 from mmcot_ds.parallel.context import ProcessContext
-from mmcot_ds.parallel.cut_free import exact_norm
+from mmcot_ds.parallel.shard_invariant import exact_norm
 
 MESSAGE_ELEMENTS = 1 << 26  # the most that a rank sends or receives in one exchange
 _IN_FLIGHT = 2  # exchanges that may overlap the backward pass

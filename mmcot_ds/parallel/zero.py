@@ -24,8 +24,8 @@ from mmcot_ds.parallel.backend import (
     set_lr,
 )
 from mmcot_ds.parallel.context import ProcessContext
-from mmcot_ds.parallel.cut_free import CutFreeAdamW
 from mmcot_ds.parallel.ordered import OrderedSum
+from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
 
 
 def _import_deepspeed(context: ProcessContext) -> Any:
@@ -40,8 +40,8 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
     # Nothing else reads this table, and filling it would run compilers too.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    if CutFreeAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
-        supported.append(CutFreeAdamW)
+    if ShardInvariantAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
+        supported.append(ShardInvariantAdamW)
     return deepspeed
 
 

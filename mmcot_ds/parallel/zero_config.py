@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.errors import InputError, suggest
-from mmcot_ds.text_files import read_text
+from mmcot_ds.core.errors import InputError, suggest
+from mmcot_ds.core.text_files import read_text
 
 ZERO = "zero_optimization."
 _FLAG, _SIZE = (False, True), range(2**63)

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.core.errors import InputError, suggest
+from mmcot_ds.core.user_code import UserCode, file_hash
 from mmcot_ds.data.rows import Row
-from mmcot_ds.errors import InputError, suggest
 from mmcot_ds.rewards import builtin, verl
-from mmcot_ds.rewards.endpoint import Endpoint
-from mmcot_ds.user_code import UserCode, file_hash
+from mmcot_ds.rewards.llm_judge import LlmJudge
 
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
 
@@ -87,7 +87,7 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
             function, fingerprint = users.function(file, name), f"{name} {file_hash(file)}"
             function = verl.adapt(function, name) if verl.is_verl(function) else function
         elif name == "judge":
-            function, fingerprint = Endpoint(config.judge), name
+            function, fingerprint = LlmJudge(config.judge), name
         elif name in builtins:
             function, fingerprint = builtins[name], name
         else:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.rewards.builtin import text_of
 
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import RolloutConfig
-from mmcot_ds.models.bagel.protocol import FlowProtocol
-from mmcot_ds.models.packing import Run
+from mmcot_ds.core.randomness import Address
+from mmcot_ds.core.trajectory import Block, Prompt, StopReason, Trajectory
+from mmcot_ds.media.packing import Run
+from mmcot_ds.media.script import Decode, Denoise, Extend, Script, respond
+from mmcot_ds.media.sequence_format import TokenProtocol
+from mmcot_ds.models.bagel import script as flow_script
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.models.protocol import TokenProtocol
-from mmcot_ds.randomness import Address
-from mmcot_ds.rollout import flow_script
 from mmcot_ds.rollout.cache import Capacity, KVCache
-from mmcot_ds.rollout.decoding import PREFILL_TOKENS, Decoder, Step
+from mmcot_ds.rollout.model_runner import PREFILL_TOKENS, Decoder, Step
 from mmcot_ds.rollout.sample import Lane, Sample, Stretch
 from mmcot_ds.rollout.scheduling import Schedule
-from mmcot_ds.rollout.script import Decode, Denoise, Extend, Script, respond
-from mmcot_ds.trajectory import Block, Prompt, StopReason, Trajectory
 
 STEPS_AHEAD = {"cuda": 1, "cpu": 0}
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from mmcot_ds.rollout.decoding import DecodeInput, as_draws
-from mmcot_ds.rollout.script import Decode, Draws, Request, Script
-from mmcot_ds.trajectory import Prompt
+from mmcot_ds.core.trajectory import Prompt
+from mmcot_ds.media.script import Decode, Draws, Request, Script
+from mmcot_ds.rollout.model_runner import DecodeInput, as_draws
 
 
 @dataclass

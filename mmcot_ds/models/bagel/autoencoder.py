@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmcot_ds.kernels.foreign import repeatable
+from mmcot_ds.core.randomness import Address, normals
+from mmcot_ds.kernels.third_party import deterministic_library_kernels
+from mmcot_ds.media.image_processor import Grid
 from mmcot_ds.models.bagel import weights
 from mmcot_ds.models.bagel.network import holder
 from mmcot_ds.models.bagel.pixels import cut, joined
-from mmcot_ds.models.sight import Grid
-from mmcot_ds.randomness import Address, normals
 
 _LEVELS, _CHANNELS, _PATCH, _GROUPS = 4, 16, 2, 32
 _SCALE, _SHIFT = 0.3611, 0.1159
@@ -95,7 +95,7 @@ class Autoencoder:
     def encode(self, planes: Tensor, noise: Address | None, device: torch.device) -> Tensor:
         """[3, height, width] -> [tokens, 64] on the CPU. Without `noise`, the posterior's mean."""
         encoder = self._on(device).encoder
-        with repeatable(device):
+        with deterministic_library_kernels(device):
             x = encoder.conv_in(planes.to(device).contiguous()[None])
             for level in encoder.down:
                 x = level.block(x)
@@ -110,7 +110,7 @@ class Autoencoder:
     def decode(self, latent: Tensor, grid: Grid, device: torch.device) -> Tensor:
         """[tokens, 64] -> [3, height, width], about from -1 to 1."""
         decoder = self._on(device).decoder
-        with repeatable(device):
+        with deterministic_library_kernels(device):
             x = decoder.mid(
                 decoder.conv_in(joined(latent.to(device), grid, _PATCH).contiguous()[None] / _SCALE + _SHIFT)
             )

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmcot_ds.models.bagel.flow import Step, contexts_at
+from mmcot_ds.core.trajectory import Trajectory
+from mmcot_ds.media.flow.steps import Step, contexts_at
+from mmcot_ds.media.image_processor import Latents
+from mmcot_ds.media.packing import Packer, Queries, TokenBatch, token_batch
 from mmcot_ds.models.bagel.network import LATENT_WIDTH
 from mmcot_ds.models.bagel.pixels import latent_grid
-from mmcot_ds.models.bagel.protocol import FlowProtocol, size_of
-from mmcot_ds.models.packing import Packer, Queries, TokenBatch, token_batch
-from mmcot_ds.models.sight import Latents
-from mmcot_ds.trajectory import Trajectory
+from mmcot_ds.models.bagel.sequence_format import FlowProtocol, size_of
 
 
 class Transition(NamedTuple):

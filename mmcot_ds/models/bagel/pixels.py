@@ -6,7 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 from mmcot_ds.config.bagel import LATENT_PIXELS, PATCH_GRID, PATCH_PIXELS, BagelConfig
-from mmcot_ds.models.sight import Grid, Patches
+from mmcot_ds.media.image_processor import Grid, Patches
 
 Size = tuple[int, int]  # height and width, in pixels
 

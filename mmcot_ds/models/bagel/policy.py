@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from mmcot_ds.kernels import ops
-from mmcot_ds.models import decoder
+from mmcot_ds.layers import decoder
+from mmcot_ds.layers.vision_tower import Tower
+from mmcot_ds.media.packing import Queries, TokenBatch
+from mmcot_ds.media.sequence_format import PLACE, TOKEN
 from mmcot_ds.models.bagel.network import GENERATION, SUFFIXES, TIME_FEATURES, Architecture, part_of
-from mmcot_ds.models.bagel.protocol import PATCH, FlowProtocol
-from mmcot_ds.models.families.base import Family
-from mmcot_ds.models.packing import Queries, TokenBatch
+from mmcot_ds.models.bagel.sequence_format import PATCH, FlowProtocol
 from mmcot_ds.models.policy import Policy, Use
-from mmcot_ds.models.protocol import PLACE, TOKEN
-from mmcot_ds.models.tower import Tower
+from mmcot_ds.models.spec import Family
 
 _KEY_MAKERS = ("input_layernorm", "k_proj", "v_proj", "k_norm")
 

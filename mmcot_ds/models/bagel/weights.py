@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.models.files import open_weights
 
 _NAMED = 5  # faults of each kind

@@ -1,9 +1,9 @@
 """What differs between model families, by transformers' `model_type`."""
 
-from mmcot_ds.models.families.base import Family
 from mmcot_ds.models.families.janus import Janus
 from mmcot_ds.models.families.qwen_vl import Qwen3VL, Qwen25VL
 from mmcot_ds.models.families.smolvlm import Idefics3, SmolVLM
+from mmcot_ds.models.spec import Family
 
 FAMILIES: dict[str, Family] = {
     "llama": Family(),

@@ -10,15 +10,15 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from mmcot_ds.config.schema import VisionConfig
-from mmcot_ds.errors import InputError
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.kernels import ops
-from mmcot_ds.kernels.foreign import repeatable
-from mmcot_ds.models import decoder
-from mmcot_ds.models.codec import Codec
-from mmcot_ds.models.codes import Codes
-from mmcot_ds.models.families.base import Family, last_hidden_state, projected
+from mmcot_ds.kernels.third_party import deterministic_library_kernels
+from mmcot_ds.layers import decoder
+from mmcot_ds.media.codes.codec import Codec
+from mmcot_ds.media.image_processor import Grid, Patches, TowerSight
+from mmcot_ds.models.added_codes import Codes
 from mmcot_ds.models.files import ModelFiles
-from mmcot_ds.models.sight import Grid, Patches, TowerSight
+from mmcot_ds.models.spec import Family, last_hidden_state, projected
 
 _PROCESSOR = "JanusImageProcessorPil"
 _VQ = "model.vqmodel"
@@ -71,13 +71,13 @@ class _VqCodec:
 
     @torch.no_grad()
     def encode(self, image: Image.Image) -> Tensor:
-        with repeatable(self._model.device):
+        with deterministic_library_kernels(self._model.device):
             pixels = _pixels(self._processor, image).to(self._model.device)
             return self._model.encode(pixels, return_dict=True).image_tokens.view(-1, 1).cpu()
 
     @torch.no_grad()
     def decode(self, codes: Tensor) -> Image.Image:
-        with repeatable(self._model.device):
+        with deterministic_library_kernels(self._model.device):
             pixels = self._model.decode(codes.view(1, -1).to(self._model.device))[0].permute(1, 2, 0).cpu()
         mean, deviation = torch.tensor(self._processor.image_mean), torch.tensor(self._processor.image_std)
         return Image.fromarray(((pixels * deviation + mean) * 255).clamp(0, 255).to(torch.uint8).contiguous().numpy())

@@ -8,9 +8,9 @@ from PIL import Image
 from torch import Tensor
 
 from mmcot_ds.config.schema import VisionConfig
-from mmcot_ds.models.families.base import Family
+from mmcot_ds.media.image_processor import Grid, Patches, TowerSight
 from mmcot_ds.models.files import ModelFiles
-from mmcot_ds.models.sight import Grid, Patches, TowerSight
+from mmcot_ds.models.spec import Family
 
 
 class _Sight(TowerSight):

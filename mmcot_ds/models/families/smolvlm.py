@@ -5,9 +5,9 @@ from typing import Any
 from PIL import Image
 
 from mmcot_ds.config.schema import VisionConfig
-from mmcot_ds.models.families.base import Family, last_hidden_state, projected
+from mmcot_ds.media.image_processor import Grid, Patches, TowerSight
 from mmcot_ds.models.files import ModelFiles
-from mmcot_ds.models.sight import Grid, Patches, TowerSight
+from mmcot_ds.models.spec import Family, last_hidden_state, projected
 
 _AROUND = "<fake_token_around_image>"
 

@@ -1,0 +1,1 @@
+"""The commands of `mmcot-ds`, each in a module or a folder of its own."""

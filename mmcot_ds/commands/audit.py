@@ -1,0 +1,52 @@
+"""Goes through the real start-up and checkpoint load on every rank, and stops before the first rollout."""
+
+import json
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.logging import disable_progress_bar
+
+from mmcot_ds.artifacts.files import write_atomically
+from mmcot_ds.artifacts.phases import Phases
+from mmcot_ds.config.schema import Config
+from mmcot_ds.core.log import show_log
+from mmcot_ds.parallel.context import join_ranks
+from mmcot_ds.run.loop import announcement
+from mmcot_ds.run.startup import start
+
+logger = logging.getLogger(__name__)
+
+
+def audit(config: Config) -> None:
+    show_log()
+    disable_progress_bar()
+    folder = Path(config.run.output_dir).expanduser()
+    with join_ranks(config.parallel) as context, ExitStack() as cleanup:
+        if context.is_main:  # an earlier audit's verdict must not outlive this one's failure
+            for pattern in ("provenance-rank-*.json", "startup-passed-rank-*.json"):
+                for stale in folder.glob(pattern):
+                    stale.unlink()
+
+        def record(comparison: dict[str, Any]) -> None:
+            write_atomically(folder / f"provenance-rank-{context.rank}.json", json.dumps(comparison, indent=2))
+
+        phases = Phases(context)
+        started = start(config, context, cleanup, phases, record)
+        assert started.trainer is not None
+        passed = {
+            "rank": context.rank,
+            "world_size": context.world_size,
+            "place": context.places[context.rank],
+            "checkpoint_update": started.done,
+            "damaged_checkpoints": [path.name for path in started.damaged],
+            "owned_parameters": sum(len(shard.master) for shard in started.trainer.backend.shards()),
+            **phases.take_times(),
+            **phases.take_memory(),
+        }
+        context.barrier()
+        write_atomically(folder / f"startup-passed-rank-{context.rank}.json", json.dumps(passed, indent=2))
+        context.barrier()
+        if context.is_main:
+            logger.info("PASSED: every rank started. A run would begin with:\n%s", announcement(started, context))

@@ -1,0 +1,1 @@
+"""`mmcot-ds train`: trains, resumes, or shows what a run would do."""

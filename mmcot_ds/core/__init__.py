@@ -1,0 +1,1 @@
+"""What every other folder uses: trajectories, randomness, errors, and reading a user's files and code."""

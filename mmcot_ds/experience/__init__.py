@@ -1,0 +1,1 @@
+"""The first half of an update, which turns prompts into a judged batch of trajectories."""

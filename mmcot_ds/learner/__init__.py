@@ -1,0 +1,1 @@
+"""The second half of an update, which turns a judged batch into new weights."""
