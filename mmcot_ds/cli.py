@@ -173,7 +173,7 @@ def _eval(args: argparse.Namespace) -> None:
         _check_writable("--json", args.json)
     args.overrides.insert(0, "data.train=unused")
     config = _config(args)
-    from mmcot_ds.commands.evaluate import compare
+    from mmcot_ds.commands.evaluate.comparison import compare
 
     _on_ranks(partial(compare, config, run, args.json), args.nproc)
 

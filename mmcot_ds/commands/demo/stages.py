@@ -14,7 +14,7 @@ from mmcot_ds.artifacts.rollouts import read_folder, read_verdicts
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.commands.demo import task
 from mmcot_ds.commands.demo.picture import Attempt, draw_comparison
-from mmcot_ds.commands.evaluate import compare
+from mmcot_ds.commands.evaluate.comparison import compare
 from mmcot_ds.commands.report.page import write_report
 from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config

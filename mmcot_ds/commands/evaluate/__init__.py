@@ -1,0 +1,1 @@
+"""`mmcot-ds eval` measures a student and its teacher on held-out data."""
