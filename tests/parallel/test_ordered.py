@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from functools import partial
 from itertools import pairwise
 
@@ -29,8 +30,10 @@ from reference import gradients, plain_model_at
 from mmcot_ds import InputError, train
 from mmcot_ds.commands.verify import driver, history
 from mmcot_ds.config.loader import override
+from mmcot_ds.models.policy import Policy
 from mmcot_ds.parallel import ordered
 from mmcot_ds.parallel import shard_invariant as cut_free
+from mmcot_ds.parallel.fsdp2 import Fsdp2Backend
 from mmcot_ds.parallel.zero_config import check_ordered_sum, resolve_ds_config
 from tests.commands.test_verify import verify
 from tests.learner.test_gradients import plain_loss, train_with_a_nan_on_rank_1_in_update_2
@@ -71,14 +74,55 @@ def test_clipped_updates_end_alike_on_every_backend_and_world_size(configure, pi
     assert all(result == results[0] for result in results)
 
 
-@pytest.mark.parametrize("job", range(4))
-def test_without_it_the_same_runs_differ(configure, pictures, tmp_path, job):
-    settings, masters = ORDERED | JOBS[job] | {"trainer__ordered_sum": False}, []
-    for number in (-job % 4, (1 - job) % 4):  # those with one rank and with two
-        config = configure(BACKENDS[number], run__updates=UPDATES, run__output_dir=tmp_path / str(number), **settings)
-        run_training(config, (number + job) % 4 + 1)
-        masters.append(saved(config.run.output_dir))
-    assert not same_bytes(*masters)
+# The gradients of five micro-batches. Each is exact in bfloat16, and in float32 2^24 + 1 rounds to 2^24.
+# In this order they add up to 4, because both ones are lost. On two ranks a backend adds either each round first or
+# each rank's micro-batches first. Both ways 1 meets -2^24 before it meets 2^24, so that one survives and the sum is 5.
+PLANTED = [2.0**24, 1.0, 1.0, -(2.0**24), 4.0]
+
+
+def train_with_planted_gradients(config):
+    """Trains with the final norm's gradient in each micro-batch replaced by that micro-batch's entry in PLANTED."""
+    real_forward = Policy.forward
+    # A rank that has no micro-batch in the last round contributes zero.
+    remaining = [*PLANTED, 0.0][int(os.environ["RANK"]) :: int(os.environ["WORLD_SIZE"])]
+
+    def forward(policy, *inputs):
+        def replace_gradient(gradient):
+            hook.remove()
+            return torch.full_like(gradient, remaining.pop(0))
+
+        hook = policy.get_parameter("model.norm.weight").register_hook(replace_gradient)
+        return real_forward(policy, *inputs)
+
+    Policy.forward = forward
+    train(config)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_two_ranks_add_in_the_order_of_one_rank_only_with_the_ordered_sum(configure, tmp_path, backend, dtype):
+    """The control for the test above: without the setting, the world size does change the gradient."""
+
+    def summed_gradient(world_size, ordered_sum):
+        run = tmp_path / f"{world_size}-{ordered_sum}"
+        config = configure(
+            backend,
+            run__output_dir=run,
+            run__updates=1,
+            model__dtype=dtype,
+            rollout__prompts=1,
+            rollout__samples=len(PLANTED),
+            trainer__microbatch_tokens=1,
+            trainer__ordered_sum=ordered_sum,
+            **RAW_GRADIENT,
+        )
+        run_training(config, world_size, action=train_with_planted_gradients)
+        assert metrics_of(run)[0]["micro_batches"] == len(PLANTED)
+        return saved(run, "exp_avg")["model.norm.weight"].unique().tolist()
+
+    assert summed_gradient(1, ordered_sum=False) == [4.0]
+    assert summed_gradient(2, ordered_sum=False) == [5.0]
+    assert summed_gradient(2, ordered_sum=True) == [4.0]
 
 
 def test_a_run_resumed_twice_elsewhere_ends_like_the_unbroken_one(configure, pictures, tmp_path):
@@ -215,15 +259,18 @@ def test_the_verifier_checks_both_sums(assets, tmp_path):
 
 
 def with_a_bit_flipped_in_update_2(config, folder, plain=False):
-    real, calls = ordered.OrderedSum.clip, []
+    """Flips the last bit of one stored moment. A bit flipped in the gradient could be rounded away by AdamW."""
+    real_step = Fsdp2Backend.step
+    norms = []
 
-    def clip(self, limit):
-        calls.append(norm := real(self, limit))
-        if len(calls) == 2 and dist.get_rank() == 1:
-            self.gradients["model.layers.1.mlp.up_proj.weight"].view(torch.int32).bitwise_xor_(1)
-        return norm
+    def step(backend, *arguments):
+        norms.append(real_step(backend, *arguments))
+        if len(norms) == 2 and dist.get_rank() == 1:
+            (shard,) = [shard for shard in backend.shards() if shard.name == "model.layers.1.mlp.up_proj.weight"]
+            shard.exp_avg[:1].view(torch.int32).bitwise_xor_(1)
+        return norms[-1]
 
-    ordered.OrderedSum.clip = clip
+    Fsdp2Backend.step = step
     history.run_history(config, folder, plain)
 
 
