@@ -1,10 +1,11 @@
-"""Our losses and gradients beside TRL's, on the same tokens. Needs the `bench` extra; `pytest -s` shows the figures."""
+"""Our losses and gradients beside TRL's, on the same tokens. `pytest -s` shows the figures."""
 
 from dataclasses import replace
 
 import pytest
 import reference
 import torch
+import trl
 from helpers import DEVICE, VOCABULARY, generate, plain_policy, random_prompts, relative_error, write_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
@@ -19,8 +20,6 @@ from mmcot_ds.learner.teachers import Whole
 from mmcot_ds.media.sequence_format import TokenProtocol
 from mmcot_ds.objectives.components import build_components
 from mmcot_ds.rewards.manager import Verdict
-
-trl = pytest.importorskip("trl", reason="needs the bench extra")
 
 REWARDS = [[1.0, 0.0, 0.25, 2.0], [0.0, 0.0, 1.0, 0.0]]
 

@@ -1,16 +1,19 @@
 """BAGEL against what its original implementation gives for a tiny checkpoint, through the engine and the scorer.
 
-MMCOT_BAGEL_REFERENCE names the folder with `checkpoint`, `expected.json` and `expected.safetensors`.
+original/README.md describes the fixture, and says where the test of the VAE finds the weights that it lacks.
 """
 
 import json
+import lzma
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import DEVICE, ROOT, same_bytes, write_jsonl
+from make_model import write_weights
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -21,7 +24,7 @@ from mmcot_ds.media.flow import steps as flow
 from mmcot_ds.media.flow.scoring import scorer_for
 from mmcot_ds.models.bagel import encoder as blocks
 from mmcot_ds.models.bagel import script as flow_script
-from mmcot_ds.models.bagel.autoencoder import Autoencoder
+from mmcot_ds.models.bagel.autoencoder import Autoencoder, empty_autoencoder
 from mmcot_ds.models.bagel.pixels import Resizer, cut
 from mmcot_ds.models.policy import Head
 from mmcot_ds.rollout import model_runner as decoding
@@ -30,10 +33,9 @@ from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
 
-FOLDER = Path(os.environ.get("MMCOT_BAGEL_REFERENCE") or ROOT.parent / "shared" / "bagel" / "open")
-pytestmark = pytest.mark.skipif(
-    not (FOLDER.exists() or os.environ.get("MMCOT_BAGEL_REFERENCE")), reason="needs MMCOT_BAGEL_REFERENCE"
-)
+WITHOUT_VAE = Path(__file__).with_name("original")
+NAMED_FIXTURE = os.environ.get("MMCOT_BAGEL_REFERENCE")
+WITH_VAE = Path(NAMED_FIXTURE or ROOT.parent / "shared" / "bagel" / "open")
 
 
 def close(actual, expected):
@@ -43,10 +45,11 @@ def close(actual, expected):
 class Original:
     """A job on the fixture, in which the noise, the texts and the image that is fed back are the fixture's."""
 
-    def __init__(self, folder, monkeypatch):
+    def __init__(self, fixture, folder, monkeypatch):
+        self.checkpoint = fixture / "checkpoint"
         self.folder, self.monkeypatch = folder, monkeypatch
-        self.tensors = load_file(FOLDER / "expected.safetensors")
-        self.about = json.loads((FOLDER / "expected.json").read_text())
+        self.tensors = load_file(fixture / "expected.safetensors")
+        self.about = json.loads((fixture / "expected.json").read_text())
         for name, key in [("shown", "image1.raw"), ("drawn", "decode.image")]:
             Image.fromarray(self[key].numpy()).save(folder / f"{name}.png")
         monkeypatch.setattr(flow_script, "normals", lambda *_: self["noise"])
@@ -54,13 +57,21 @@ class Original:
     def __getitem__(self, name):
         return self.tensors[name]
 
+    def stored_latent(self, planes, *_):
+        """Stands in for the VAE's encoder: returns the original's latent for the image that has these pixels."""
+        for image in ("image1", "image2"):
+            pixels = self[f"{image}.vae.pixels"]
+            if planes.shape == pixels.shape and torch.allclose(planes, pixels, atol=1e-6, rtol=0):
+                return cut(self[f"{image}.vae.latent"], 2).contiguous()
+        pytest.fail("The VAE was given pixels that the original never encoded.")
+
     def open(self, recipe="grpo", **changes):
         about, sampling = self.about, self.about["sampling"]
         completion = [("text", about["text1"]), ("image", "drawn.png"), ("text", about["text2"])]
         row = {"prompt": about["prompt"], "image": "shown.png", "answer": 1}
         row["completion"] = [{"type": kind, kind: value} for kind, value in completion]
         settings = {
-            "model.path": str(FOLDER / "checkpoint"), "model.dtype": "float32", "model.bagel.sample_latents": False,
+            "model.path": str(self.checkpoint), "model.dtype": "float32", "model.bagel.sample_latents": False,
             "data.train": str(write_jsonl(self.folder / "data.jsonl", [row])), "loss.grpo/all/image": 0,
             "rollout.max_images": 1, "rollout.cuda_graphs": False, "rollout.flow.ask": "always",
             "rollout.flow.noise": 0, "rollout.flow.timesteps": sampling["num_timesteps"],
@@ -117,9 +128,37 @@ class Original:
             return engine.generate(batch, StaticSchedule(1, 0, 1))[0]
 
 
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    """The project's part of the fixture. Its VAE only lets the checkpoint load: no test reads what it computes."""
+    fixture = shutil.copytree(WITHOUT_VAE, tmp_path_factory.mktemp("bagel") / "original")
+    for packed in fixture.rglob("*.xz"):
+        packed.with_suffix("").write_bytes(lzma.decompress(packed.read_bytes()))
+    write_weights(empty_autoencoder([32] * 4, 1), fixture / "checkpoint" / "ae.safetensors", torch.float32, seed=0)
+    return fixture
+
+
 @pytest.fixture
-def original(tmp_path, monkeypatch):
-    return Original(tmp_path, monkeypatch)
+def original(unpacked, tmp_path, monkeypatch):
+    if NAMED_FIXTURE:
+        return Original(WITH_VAE, tmp_path, monkeypatch)
+    original = Original(unpacked, tmp_path, monkeypatch)
+    monkeypatch.setattr(Autoencoder, "encode", original.stored_latent)
+    return original
+
+
+@pytest.mark.skipif(
+    not (NAMED_FIXTURE or WITH_VAE.exists()),
+    reason="needs the VAE's weights, from ../shared/bagel/open beside the checkout or from MMCOT_BAGEL_REFERENCE",
+)
+def test_the_vae_encodes_and_decodes_within_a_rollout(tmp_path, monkeypatch):
+    original = Original(WITH_VAE, tmp_path, monkeypatch)
+    (block,) = original.open().roll_out("text1", "text2").flows
+    close(torch.stack(original.logits), torch.cat([original["text1.logits"], original["text2.logits"][:-1]]))
+    close(block.latent, original["ode.final"])
+    close(original.decoded[0], original["decode.pixels"])
+    assert (original.decoded[1].int() - original["decode.image"].int()).abs().max() <= 1
+    close(block.context_latent, cut(original["image2.vae.latent"], 2))
 
 
 def test_text_image_and_the_text_after_it(original):
@@ -130,8 +169,6 @@ def test_text_image_and_the_text_after_it(original):
     close(block.states[:-1], original["ode.x"])
     close(torch.stack([each[-1] for each in original.velocities]), original["ode.v"])
     close(block.latent, original["ode.final"])
-    close(original.decoded[0], original["decode.pixels"])
-    assert (original.decoded[1].int() - original["decode.image"].int()).abs().max() <= 1
     close(block.context_latent, cut(original["image2.vae.latent"], 2))
     scores = original.scorer.score(original.policy, [trajectory])
     assert same_bytes(scores["text"].log_probs, trajectory.text_old_log_probs)
