@@ -7,7 +7,17 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import DEVICE, ROOT, as_arguments, metrics_of, run_command, run_ranks, run_training, small_settings
+from helpers import (
+    DEVICE,
+    KILLED_RANK,
+    ROOT,
+    as_arguments,
+    metrics_of,
+    run_command,
+    run_ranks,
+    run_training,
+    small_settings,
+)
 
 from mmcot_ds.cli import main
 from mmcot_ds.rollout.engine import RolloutEngine
@@ -114,8 +124,7 @@ def test_running_out_of_memory_names_the_phase_and_the_setting(tool, tmp_path):
 
 
 def test_a_kill_leaves_a_report(tool, tmp_path):
-    with pytest.raises(AssertionError):
-        tool("smoke", action=partial(with_trouble_in_backward, "kill"))
+    tool("smoke", expect=KILLED_RANK, action=partial(with_trouble_in_backward, "kill"))
     report = read(tmp_path, "smoke_report.json")
     assert not report["passed"] and "rank 1 finished no optimizer step" in report["failures"]
     assert report["rollouts"]["samples"] == 16

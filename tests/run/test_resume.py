@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 from helpers import (
     DEVICE,
+    KILLED_RANK,
     LONG,
     ROOT,
     draws_of,
@@ -142,8 +143,7 @@ def test_a_killed_run_ends_with_the_bits_of_an_unbroken_one(configure, tmp_path,
     rng, place, backend = random.Random(seed), list(PLACES)[seed % 4], ["zero3", "fsdp2"][(seed + seed // 4) % 2]
     update, victims = rng.choice([2, 4, 6] if place == "save" else range(1, 7)), rng.choice([[0], [1], [0, 1]])
     config, run = configure(backend, **KILLED), tmp_path / "run"
-    with pytest.raises(AssertionError):  # with the status of the victim, or of the rank that missed it first
-        run_training(config, 2, action=partial(train_with_signal, signal.SIGKILL, place, update, victims))
+    run_training(config, 2, KILLED_RANK, action=partial(train_with_signal, signal.SIGKILL, place, update, victims))
     assert len(RunDirectory(run).read_metrics()) == update - (place != "save") and not (run / "COMPLETE").exists()
     run_training(config, 2)
     assert same_state(run, unbroken(backend), [*STATE, "average"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -24,6 +25,7 @@ ROOT = Path(__file__).parents[2]
 LONG = os.environ.get("MMCOT_LONG") == "1"
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # AdamW's first moment is then the gradient
+KILLED_RANK = 128 + signal.SIGKILL  # the exit status of a launch in which a rank got SIGKILL
 BACKENDS = ("zero1", "zero2", "zero3", "fsdp2")
 TOKENS = ["<|endoftext|>", "<|end|>", "<|turn|>", *"0123456789abcdefgh+=?", "Ġ", "Ċ", "ab"]
 VOCABULARY = len(TOKENS)
@@ -151,12 +153,15 @@ def as_arguments(settings):
 
 
 def run_ranks(action, world_size, folder, expect=0):
-    """Runs `action` in real processes, and returns what they printed."""
+    """Runs `action` in real processes, and returns what they printed. `expect` is the exit status."""
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "ranks.log"
     log.unlink(missing_ok=True)
     status = launch(action, world_size, log=log, timeout=240)
-    assert status == expect, log.read_text()
+    if expect == KILLED_RANK and status == 1:  # A survivor noticed the loss before the launcher did.
+        assert "lost contact with another rank" in log.read_text(), log.read_text()
+    else:
+        assert status == expect, log.read_text()
     return log.read_text()
 
 
