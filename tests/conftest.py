@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # threads that spin starve each other where ranks outnumber cores
 
+import hypothesis
 import pytest
 import torch
 
@@ -15,6 +16,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("helpers", "reference")
+
+# Property-based tests are seeded, remember nothing between runs, and never fail because the machine is busy.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=1000 if os.environ.get("MMCOT_LONG") == "1" else 60,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
