@@ -1,3 +1,6 @@
+"""Tests how JSON Lines files are read, how their prompts are rendered, and the order in which rows are used."""
+
+import hashlib
 import re
 
 import pytest
@@ -5,21 +8,23 @@ from helpers import DEVICE, ROOT, write_jsonl
 
 from mmcot_ds import InputError
 from mmcot_ds.data.order import choose_rows
-from mmcot_ds.data.rows import read_rows
+from mmcot_ds.data.rows import fingerprint, read_rows
 from mmcot_ds.rewards.builtin import final_number
 from mmcot_ds.run.job import prepare_job
 
-CLEAN = '{"question": "é\u2028?", "answer": "2"}\n{"prompt": "b", "extra": 1}\n'
+CLEAN_FILE = '{"question": "é\u2028?", "answer": "2"}\n{"prompt": "b", "extra": 1}\n'
 
 
 @pytest.mark.parametrize(
     "data",
     [
-        CLEAN.encode(),
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n\r\n").encode(),
-        CLEAN.strip().replace("question", "Question ").replace("answer", "ANSWER").encode(),
+        CLEAN_FILE.encode(),
+        CLEAN_FILE.encode("utf-8-sig"),
+        CLEAN_FILE.encode("utf-16"),
+        ("\ufeff" + CLEAN_FILE).encode("utf-16-be"),
+        CLEAN_FILE.replace("\n", "\r").encode(),
+        CLEAN_FILE.replace("\n", "\r\n\r\n").encode(),
+        CLEAN_FILE.strip().replace("question", "Question ").replace("answer", "ANSWER").encode(),
     ],
 )
 def test_files_read_alike_however_they_were_saved(tmp_path, data):
@@ -48,6 +53,20 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
         read_rows(str(tmp_path / "d.jsonl"), "data.train")
 
 
+def test_a_byte_order_mark_does_not_shift_the_line_of_a_bad_byte(tmp_path):
+    (tmp_path / "d.jsonl").write_bytes('{"prompt": "fine"}\n'.encode("utf-8-sig") + b"\xe9\n")
+    with pytest.raises(InputError, match="line 2, is not UTF-8"):
+        read_rows(str(tmp_path / "d.jsonl"), "data.train")
+
+
+def test_values_keep_their_json_types_so_that_stored_fingerprints_still_match(tmp_path):
+    """A columnar reader would turn 1 into 1.0, parse the date, and give the first row a null `day`."""
+    records = [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 1.5, "day": "2024-01-02"}]
+    rows = read_rows(str(write_jsonl(tmp_path / "d.jsonl", records)), "data.train")
+    hashed_text = b'["a", {"answer": 1}]["b", {"answer": 1.5, "day": "2024-01-02"}]'
+    assert fingerprint(rows) == hashlib.sha256(hashed_text).hexdigest()
+
+
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(InputError, match="has no rows"):
         read_rows(str(write_jsonl(tmp_path / "d.jsonl", [])), "data.train")
@@ -55,6 +74,8 @@ def test_an_empty_file_is_refused(tmp_path):
 
 @pytest.fixture
 def render(configure, tmp_path):
+    """Returns a function that gives a prompt's text as the model gets it, with `room` tokens left for the prompt."""
+
     def run(prompt, room=100, **settings):
         data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": prompt}])
         changes = {f"data__{key}": value for key, value in settings.items()}
@@ -81,13 +102,14 @@ def test_a_long_prompt_is_refused_rather_than_cut(render):
 
 
 def test_each_epoch_uses_each_row_once_in_a_new_order():
-    def stream(seed, shuffle=True):
+    def row_order(seed, shuffle=True):
         return [row for update in range(1, 11) for row in choose_rows(20, 6, update, seed, shuffle)]
 
-    epochs = [stream(0)[start : start + 20] for start in (0, 20, 40)]
+    epochs = [row_order(0)[start : start + 20] for start in (0, 20, 40)]
     assert all(sorted(epoch) == list(range(20)) for epoch in epochs)
-    assert epochs[0] != epochs[1] and stream(0) != stream(1)
-    assert stream(0, shuffle=False) == list(range(20)) * 3
+    assert epochs[0] != epochs[1]
+    assert row_order(0) != row_order(1)
+    assert row_order(0, shuffle=False) == list(range(20)) * 3
 
 
 def test_gsm8k_solutions_earn_their_own_reward():
