@@ -1,4 +1,4 @@
-"""The privileged teacher's prompts: the student's, with something that the student didn't see."""
+"""Builds the privileged teacher's prompt: the student's prompt, plus context that the student was not given."""
 
 import json
 from collections.abc import Mapping
@@ -10,37 +10,50 @@ from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.data.rows import Row, as_text
 from mmcot_ds.data.turns import Part, Turn, column_parts, is_typed, prompt_turns
 
-# These exist only once a group is judged. Any other placeholder but {prompt} is a column.
+# These placeholders of teacher.template have a value only once the sample's group has been judged. Every other
+# placeholder, except {prompt}, names a column of the row.
 JUDGED = ("feedback", "sibling")
-_DEFAULTS = {
+# Without teacher.template, the first of these columns that the row has a value for chooses the template.
+_DEFAULT_TEMPLATES = {
     "privileged_context": "{prompt}\n\n{privileged_context}",
     "answer": "{prompt} (Hint: the answer is {answer}.)",
 }
 
 
 def judged_names(template: str | None) -> list[str]:
+    """Returns the template's placeholders that can be filled only after a group has been judged."""
     return [name for name in placeholders(template or "") if name in JUDGED]
 
 
 def has_default_context(row: Row) -> bool:
-    return any(not _is_empty(row.columns.get(column)) for column in _DEFAULTS)
+    """Returns whether the row has something to show the teacher when teacher.template is not set."""
+    return any(not _is_empty(row.columns.get(column)) for column in _DEFAULT_TEMPLATES)
 
 
 def privileged_turns(template: str | None, row: Row, judged: Mapping[str, str | None]) -> list[Turn]:
-    """The template takes the place of the last user turn."""
+    """Returns the row's prompt with its last user turn replaced by the filled-in template.
+
+    In the template, {prompt} stands for that turn. `judged` holds the values of the placeholders in `JUDGED`.
+    """
     turns = prompt_turns(row)
-    last = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=None)
-    if last is None:
+    user_indices = [index for index, turn in enumerate(turns) if turn.role == "user"]
+    if not user_indices:
         raise InputError(f"{row.origin}: the prompt has no user turn to put the teacher's context in.")
+    last_user_turn = turns[user_indices[-1]]
+
     parts: list[Part] = []
-    for text, name in pieces(template or _default_template(row)):
-        parts += [text, *(turns[last].parts if name == "prompt" else _value(row, name, judged) if name else [])]
-    turns[last] = replace(turns[last], parts=[part for part in parts if part != ""])
+    for text, placeholder in pieces(template or _default_template(row)):
+        parts.append(text)
+        if placeholder == "prompt":
+            parts += last_user_turn.parts
+        elif placeholder:
+            parts += _fill_placeholder(placeholder, row, judged)
+    turns[user_indices[-1]] = replace(last_user_turn, parts=[part for part in parts if part != ""])
     return turns
 
 
 def _default_template(row: Row) -> str:
-    for column, template in _DEFAULTS.items():
+    for column, template in _DEFAULT_TEMPLATES.items():
         if not _is_empty(row.columns.get(column)):
             return template
     raise InputError(
@@ -49,18 +62,13 @@ def _default_template(row: Row) -> str:
     )
 
 
-def _value(row: Row, name: str, judged: Mapping[str, str | None]) -> list[Part]:
+def _fill_placeholder(name: str, row: Row, judged: Mapping[str, str | None]) -> list[Part]:
+    """Returns the texts and images that replace a placeholder. A value of any other kind is written as JSON."""
     if name in JUDGED:
         if name in row.columns:
             raise InputError(f"{row.origin}: {{{name}}} in teacher.template is reserved. Rename the column '{name}'.")
         return [judged.get(name) or ""]
-    value: Any = row.columns
-    for key in [name] if name in row.columns else name.split("."):
-        if not isinstance(value, dict) or key not in value:
-            choices = [*row.columns, *JUDGED] if value is row.columns else value if isinstance(value, dict) else []
-            hint = suggest(key, choices) if choices else ""
-            raise InputError(f"{row.origin}: teacher.template names the column '{name}', which is missing. {hint}")
-        value = value[key]
+    value = _look_up_column(name, row)
     if _is_empty(value):
         raise InputError(f"{row.origin}: '{name}' is empty, so there is nothing to show the privileged teacher.")
     if isinstance(value, str) or is_typed(value):
@@ -68,5 +76,22 @@ def _value(row: Row, name: str, judged: Mapping[str, str | None]) -> list[Part]:
     return [json.dumps(value, ensure_ascii=False, default=as_text)]
 
 
+def _look_up_column(name: str, row: Row) -> Any:
+    """Returns the column with this name or, if there is none, the value at this dotted path."""
+    keys = [name] if name in row.columns else name.split(".")
+    value: Any = row.columns
+    for key in keys:
+        available_keys = list(value) if isinstance(value, dict) else []
+        if key not in available_keys:
+            if value is row.columns:
+                available_keys += JUDGED
+            hint = suggest(key, available_keys) if available_keys else ""
+            raise InputError(f"{row.origin}: teacher.template names the column '{name}', which is missing. {hint}")
+        value = value[key]
+    return value
+
+
 def _is_empty(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [], {})
+    if isinstance(value, str):
+        return not value.strip()
+    return value in (None, [], {})

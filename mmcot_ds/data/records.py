@@ -1,4 +1,7 @@
-"""Byte strings of any length in one memory-mapped file: NAME.bin, with their boundaries in NAME.index.npy."""
+"""Stores a list of byte strings, called records, so that any one of them can be read through a memory map.
+
+NAME.bin holds the records end to end. NAME.index.npy holds the offset of each record, and then the file's length.
+"""
 
 import os
 from pathlib import Path
@@ -8,31 +11,41 @@ from numpy.typing import NDArray
 
 
 class RecordWriter:
+    """Writes records one at a time. They can be read with `Records` once the writer has been closed."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self._index = folder / f"{name}.index.npy"
-        self._file, self._ends = (folder / f"{name}.bin").open("wb"), [0]
+        self._index_path = folder / f"{name}.index.npy"
+        self._data_file = (folder / f"{name}.bin").open("wb")
+        self._offsets = [0]
 
     def append(self, record: bytes) -> None:
-        self._ends.append(self._ends[-1] + self._file.write(record))
+        self._data_file.write(record)
+        self._offsets.append(self._offsets[-1] + len(record))
 
     def close(self) -> None:
-        with self._file, self._index.open("wb") as index:
-            np.save(index, np.array(self._ends, dtype="<i8"))
-            for file in (self._file, index):
+        """Writes the index, and waits until both files are on the disk."""
+        with self._data_file, self._index_path.open("wb") as index_file:
+            np.save(index_file, np.array(self._offsets, dtype="<i8"))
+            for file in (self._data_file, index_file):
                 file.flush()
                 os.fsync(file.fileno())
 
 
 class Records:
+    """Gives access by index to the records that a `RecordWriter` wrote, without copying them."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        """Raises OSError or ValueError if the files are incomplete."""
-        path, self._ends = folder / f"{name}.bin", np.load(folder / f"{name}.index.npy", mmap_mode="r")
-        if path.stat().st_size != self._ends[-1]:
-            raise ValueError(f"{path} is not as long as its index says")
-        self._data = np.memmap(path, np.uint8, "r") if self._ends[-1] else np.empty(0, np.uint8)
+        """Maps the two files into memory. Raises OSError, EOFError or ValueError if either is missing or incomplete."""
+        self._offsets = np.load(folder / f"{name}.index.npy", mmap_mode="r")
+        data_path = folder / f"{name}.bin"
+        size = data_path.stat().st_size
+        if size != self._offsets[-1]:
+            raise ValueError(f"{data_path} has {size} bytes, but its index expects {self._offsets[-1]}.")
+        # An empty file can't be memory-mapped.
+        self._data = np.memmap(data_path, np.uint8, "r") if size else np.empty(0, np.uint8)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, number: int) -> NDArray[np.uint8]:
-        return self._data[self._ends[number] : self._ends[number + 1]]
+        return self._data[self._offsets[number] : self._offsets[number + 1]]

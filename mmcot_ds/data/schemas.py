@@ -1,4 +1,7 @@
-"""Recognises the column names of other trainers and data sets, and adds ours. The original columns stay."""
+"""Recognises the columns of other trainers and data sets, and adds the standard columns that this trainer reads.
+
+The original columns stay in the row, so that rewards can use them. docs/data-and-rewards.md lists the schemas.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,88 +9,160 @@ from typing import Any
 
 from mmcot_ds.core.errors import InputError, suggest
 
-IMAGE_MARK = "<image>"
-_OURS = ("prompt", "question", "answer", "completion", "privileged_context", "image", "images")
-_PROMPTS = ("prompt", "question", "problem")
-_REFERENCE = re.compile(r"<image_start>\[(\w+)\]<image_end>")  # Zebra-CoT's
+IMAGE_MARK = "<image>"  # stands for an image within a text
+_STANDARD_COLUMNS = ("prompt", "question", "answer", "completion", "privileged_context", "image", "images")
+_PROMPT_COLUMNS = ("prompt", "question", "problem")  # in order of precedence
+# Zebra-CoT places an image in a text by naming the column that holds the image.
+_IMAGE_REFERENCE = re.compile(r"<image_start>\[(\w+)\]<image_end>")
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
-def names_a_prompt(names: Iterable[str], mapping: Mapping[str, str]) -> bool:
-    wanted = [_plain(mapping["prompt"])] if "prompt" in mapping else _PROMPTS
-    return any(_plain(name) in wanted for name in names)
+def has_prompt_column(names: Iterable[str], mapping: Mapping[str, str]) -> bool:
+    """Returns whether one of the column names is that of the prompt, given the `mapping` from data.columns."""
+    prompt_columns = [_normalise_name(mapping["prompt"])] if "prompt" in mapping else _PROMPT_COLUMNS
+    return any(_normalise_name(name) in prompt_columns for name in names)
 
 
 def standardise(record: dict[str, Any], mapping: Mapping[str, str], origin: str) -> dict[str, Any]:
-    """`mapping` gives, for any of our names, the user's column or a dotted path into one."""
-    columns, by_name = dict(record), {}
+    """Returns the record's columns together with the standard columns that can be derived from them.
+
+    `mapping` is data.columns: it maps a standard name to one of the user's columns, or to a dotted path into one.
+    """
+    columns = dict(record)
+    by_normal_name: dict[str, Any] = {}
     for name, value in record.items():
-        if (plain := _plain(name)) in by_name and plain in _OURS:
-            raise InputError(f"{origin}: two columns are called '{plain}', apart from their letter case.")
-        by_name[plain] = value
-        if plain in _OURS:
-            columns[plain] = columns.pop(name)
-    for ours, theirs in mapping.items():
-        columns[ours] = by_name[ours] = _look_up(record, theirs, ours, origin)
-    if not any(name in by_name for name in _PROMPTS):
+        normal_name = _normalise_name(name)
+        if normal_name in _STANDARD_COLUMNS:
+            if normal_name in by_normal_name:
+                raise InputError(
+                    f"{origin}: two columns are called '{normal_name}', apart from their letter case. Rename one."
+                )
+            columns[normal_name] = columns.pop(name)
+        by_normal_name[normal_name] = value
+
+    for standard_name, path in mapping.items():
+        value = _look_up(record, path, standard_name, origin)
+        columns[standard_name] = value
+        by_normal_name[standard_name] = value
+
+    if not any(name in by_normal_name for name in _PROMPT_COLUMNS):
         raise InputError(
             f"{origin}: no 'prompt' or 'question'. The columns are: {', '.join(record) or 'none'}. "
-            "Name one in data.columns.prompt."
+            "Set data.columns.prompt to the column that holds the prompt."
         )
-    verl = by_name.get("reward_model")
-    found = {
-        "prompt": next((by_name[name] for name in _PROMPTS if by_name.get(name) is not None), None),
-        "answer": verl.get("ground_truth") if isinstance(verl, dict) else by_name.get("final_answer"),
-    }
-    columns |= {name: value for name, value in found.items() if columns.get(name) is None and value is not None}
-    return _with_numbered_images(columns, by_name, origin)
+    _set_if_missing(columns, "prompt", _find_prompt(by_normal_name))
+    _set_if_missing(columns, "answer", _find_answer(by_normal_name))
+    _add_problem_images(columns, by_normal_name, origin)
+    _add_reasoning_completion(columns, by_normal_name, origin)
+    return columns
 
 
-def _look_up(record: dict[str, Any], path: str, ours: str, origin: str) -> Any:
+def _normalise_name(name: str) -> str:
+    """Returns a column name in lower case with underscores, so that "Final Answer" becomes "final_answer"."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _look_up(record: dict[str, Any], path: str, standard_name: str, origin: str) -> Any:
+    """Returns the value at a dotted path. A column whose own name contains the dots takes precedence."""
+    is_column_name = _normalise_name(path) in map(_normalise_name, record)
+    keys = [path] if is_column_name else path.split(".")
     value: Any = record
-    for key in [path] if _plain(path) in map(_plain, record) else path.split("."):
-        known = {_plain(name): name for name in value} if isinstance(value, dict) else {}
-        if _plain(key) not in known:
-            hint = suggest(key, known.values()) if known else ""
-            raise InputError(f"{origin}: data.columns.{ours} names '{path}', which is missing. {hint}".strip())
-        value = value[key if key in value else known[_plain(key)]]
+    for key in keys:
+        spellings = {_normalise_name(name): name for name in value} if isinstance(value, dict) else {}
+        if _normalise_name(key) not in spellings:
+            hint = suggest(key, spellings.values()) if spellings else ""
+            raise InputError(f"{origin}: data.columns.{standard_name} names '{path}', which is missing. {hint}".strip())
+        value = value[key if key in value else spellings[_normalise_name(key)]]
     return value
 
 
-def _numbered(by_name: dict[str, Any], stem: str) -> dict[int, Any]:
-    matches = ((re.fullmatch(rf"{stem}_(\d+)", name), value) for name, value in by_name.items() if value)
-    return dict(sorted((int(match[1]), value) for match, value in matches if match))
+def _set_if_missing(columns: dict[str, Any], name: str, value: Any) -> None:
+    if columns.get(name) is None and value is not None:
+        columns[name] = value
 
 
-def _with_numbered_images(columns: dict[str, Any], by_name: dict[str, Any], origin: str) -> dict[str, Any]:
-    """Zebra-CoT names its images within the text; ThinkMorph's follow their thoughts by number."""
+def _find_prompt(by_normal_name: dict[str, Any]) -> Any:
+    return next((by_normal_name[name] for name in _PROMPT_COLUMNS if by_normal_name.get(name) is not None), None)
 
-    def image(name: str) -> Any:
-        if not by_name.get(_plain(name)):
-            raise InputError(f"{origin}: the text refers to the image '{name}', which the row lacks.")
-        return by_name[_plain(name)]
 
-    prompt, shown = columns.get("prompt"), list(_numbered(by_name, "problem_image").values())
-    if isinstance(prompt, str) and (named := _REFERENCE.findall(prompt)):
-        shown = [value for value in shown if not any(value is image(name) for name in named)]
-        columns["prompt"] = IMAGE_MARK * len(shown) + _REFERENCE.sub(IMAGE_MARK, prompt)
-        shown += map(image, named)
-    if shown:
-        if columns.get("images") or columns.get("image"):
-            raise InputError(f"{origin}: the row has both 'problem_image_N' and 'images'. Keep one kind.")
-        columns["images"] = shown
-    parts: list[tuple[str, Any]] = []
-    if isinstance(trace := by_name.get("text_reasoning_trace"), str):
-        pieces = _REFERENCE.split(trace)
-        parts = [("image", image(piece)) if i % 2 else ("text", piece) for i, piece in enumerate(pieces)]
-    thoughts = _numbered(by_name, "rea?soning_thought")
-    drawn = _numbered(by_name, "reasoning_image") if thoughts else {}
-    for number in sorted({*thoughts, *drawn}):
-        parts += [(kind, each[number]) for kind, each in (("text", thoughts), ("image", drawn)) if number in each]
-    if parts and columns.get("completion") is None:
-        parts += [] if columns.get("answer") is None else [("text", f"\nAnswer: {columns['answer']}")]
-        columns["completion"] = [{"type": kind, kind: value} for kind, value in parts if value]
-    return columns
+def _find_answer(by_normal_name: dict[str, Any]) -> Any:
+    """Returns verl's `reward_model.ground_truth` or Zebra-CoT's `Final Answer`, or None if the row has neither."""
+    reward_model = by_normal_name.get("reward_model")
+    if isinstance(reward_model, dict):
+        return reward_model.get("ground_truth")
+    return by_normal_name.get("final_answer")
+
+
+def _add_problem_images(columns: dict[str, Any], by_normal_name: dict[str, Any], origin: str) -> None:
+    """Collects the `problem_image_N` columns of Zebra-CoT and ThinkMorph in `images`.
+
+    An image that the prompt refers to takes the place of the reference. The other images come before the prompt's text.
+    """
+    images = list(_numbered_columns(by_normal_name, "problem_image").values())
+    prompt = columns.get("prompt")
+    if isinstance(prompt, str) and _IMAGE_REFERENCE.search(prompt):
+        referenced = [_referenced_image(name, by_normal_name, origin) for name in _IMAGE_REFERENCE.findall(prompt)]
+        unreferenced = [image for image in images if not any(image is other for other in referenced)]
+        columns["prompt"] = IMAGE_MARK * len(unreferenced) + _IMAGE_REFERENCE.sub(IMAGE_MARK, prompt)
+        images = unreferenced + referenced
+    if not images:
+        return
+    if columns.get("images") or columns.get("image"):
+        raise InputError(f"{origin}: the row has both 'problem_image_N' and 'images'. Keep only one of the two.")
+    columns["images"] = images
+
+
+def _add_reasoning_completion(columns: dict[str, Any], by_normal_name: dict[str, Any], origin: str) -> None:
+    """Builds a `completion` from the reasoning of Zebra-CoT or ThinkMorph, unless the row already has one."""
+    parts = _zebra_cot_parts(by_normal_name, origin) + _thinkmorph_parts(by_normal_name)
+    if not parts or columns.get("completion") is not None:
+        return
+    if columns.get("answer") is not None:
+        parts.append(("text", f"\nAnswer: {columns['answer']}"))
+    columns["completion"] = [{"type": kind, kind: value} for kind, value in parts if value]
+
+
+def _zebra_cot_parts(by_normal_name: dict[str, Any], origin: str) -> list[tuple[str, Any]]:
+    """Returns the reasoning trace as (kind, value) pairs, with each image in the place where the text refers to it."""
+    trace = by_normal_name.get("text_reasoning_trace")
+    if not isinstance(trace, str):
+        return []
+    parts = []
+    # The pattern has one group, so splitting gives texts at the even indices and column names at the odd ones.
+    for index, piece in enumerate(_IMAGE_REFERENCE.split(trace)):
+        if index % 2 == 0:
+            parts.append(("text", piece))
+        else:
+            parts.append(("image", _referenced_image(piece, by_normal_name, origin)))
+    return parts
+
+
+def _thinkmorph_parts(by_normal_name: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Returns the numbered thoughts as (kind, value) pairs, each followed by the image with the same number."""
+    thoughts = _numbered_columns(by_normal_name, "rea?soning_thought")  # The data set misspells it as "resoning".
+    if not thoughts:
+        return []
+    images = _numbered_columns(by_normal_name, "reasoning_image")
+    parts = []
+    for number in sorted({*thoughts, *images}):
+        if number in thoughts:
+            parts.append(("text", thoughts[number]))
+        if number in images:
+            parts.append(("image", images[number]))
+    return parts
+
+
+def _numbered_columns(by_normal_name: dict[str, Any], stem_pattern: str) -> dict[int, Any]:
+    """Returns the values of the non-empty columns called STEM_N, by N in ascending order."""
+    numbered_values = []
+    for name, value in by_normal_name.items():
+        match = re.fullmatch(rf"{stem_pattern}_(\d+)", name)
+        if match and value:
+            numbered_values.append((int(match[1]), value))
+    return dict(sorted(numbered_values))
+
+
+def _referenced_image(name: str, by_normal_name: dict[str, Any], origin: str) -> Any:
+    image = by_normal_name.get(_normalise_name(name))
+    if not image:
+        raise InputError(f"{origin}: the text refers to the image '{name}', which the row does not have.")
+    return image

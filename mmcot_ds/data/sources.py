@@ -1,10 +1,10 @@
-"""Reads records from the files, folders and hub data sets that people have."""
+"""Reads raw records from a data source: a JSON, CSV or Parquet file, a folder, or a data set on the hub."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,47 +12,75 @@ from mmcot_ds import toy
 from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.core.text_files import read_text
 
-Records = Iterator[tuple[str, Any]]  # each with where it came from, for messages
+# Each record is paired with its origin, such as "train.jsonl, line 3", which error messages begin with.
+LocatedRecords = Iterator[tuple[str, Any]]
+HeaderTest = Callable[[list[str]], bool]
 
 MAX_ROW_BYTES = 64 * 2**20
+_FILE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")  # owner/name or owner/name:configuration
 _SEPARATORS = (",", ";", "\t", "|")
-_TITLE_ROWS = 10  # that may stand above a table's header
+_HEADER_SEARCH_LINES = 10  # A title may stand above a table's header.
+_START_OF_MESSAGE_LIST = re.compile(r"""\s*\[\s*\{\s*["'](role|content|type)["']""")
 
 
-def read_records(source: str, setting: str, split: str | None, is_header: Callable[[list[str]], bool]) -> Records:
-    """`is_header` tells a table's column names from a title above them."""
-    path = Path(source).expanduser()
+def read_records(source: str, setting: str, split: str | None, is_header: HeaderTest) -> LocatedRecords:
+    """Returns the records of a source as they are stored, each with its origin.
+
+    `setting` is the setting that named the source: data.train or data.eval. `is_header` is given the cells of a line
+    of a CSV file, and says whether they are the column names.
+    """
     if source in toy.SPLITS:
-        return ((f"{source}, row {i}", record) for i, record in enumerate(toy.rows(source), 1))
+        return _with_row_numbers(toy.rows(source), source)
+    path = Path(source).expanduser()
     suffix = path.suffix.lower()
-    is_hub_name = not path.exists() and suffix not in (".json", ".jsonl", ".csv", ".tsv", ".parquet")
-    if path.is_dir() or (is_hub_name and re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source)):
-        return _dataset(source, setting, split)
+    is_hub_name = not path.exists() and suffix not in _FILE_SUFFIXES and _HUB_NAME.fullmatch(source)
+    if path.is_dir() or is_hub_name:
+        return _read_dataset(source, setting, split)
     if split is not None:
         raise InputError(f"{setting}_split is set, but '{source}' is one file, which has no splits.")
     if suffix == ".parquet":
-        return _parquet(source, setting)
+        return _read_parquet(source, setting)
     text = read_text(path, setting)
     if suffix in (".csv", ".tsv"):
-        return _table(text, source, is_header)
-    return _json_array(text, source) if text.lstrip().startswith("[") else _json_lines(text, source, setting)
+        return _read_csv(text, source, is_header)
+    if text.lstrip().startswith("["):
+        records = _parse_json(text, source, "A file that begins with [ must be one JSON list of objects.")
+        return _with_row_numbers(records, source)
+    return _read_json_lines(text, source, setting)
 
 
-def _parse(text: str, origin: str, advice: str) -> Any:
+def _with_row_numbers(records: Iterable[Any], source: str) -> LocatedRecords:
+    return ((f"{source}, row {number}", record) for number, record in enumerate(records, 1))
+
+
+def _read_json_lines(text: str, source: str, setting: str) -> LocatedRecords:
+    advice = f"{setting} must hold a JSON object on each line, or one list of them."
+    # splitlines() would also break at characters that a JSON string may contain, such as U+2028.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            origin = f"{source}, line {number}"
+            yield origin, _parse_json(line, origin, advice)
+
+
+def _parse_json(text: str, origin: str, advice: str) -> Any:
+    """Parses JSON, and refuses two things that `json.loads` accepts: repeated keys and lone surrogates."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-        json.dumps(value, ensure_ascii=False).encode()
+        value = json.loads(text, object_pairs_hook=_refuse_repeated_keys)
+        json.dumps(value, ensure_ascii=False).encode()  # Encoding fails on a lone surrogate.
     except UnicodeEncodeError:
-        raise InputError(f"{origin}: half of an escaped character (a lone surrogate) is not text.") from None
+        raise InputError(
+            f"{origin}: half of an escaped character (a lone surrogate) is not valid text. Complete or remove it."
+        ) from None
     except json.JSONDecodeError as error:
-        line = f" (line {error.lineno})" if "\n" in text else ""
-        raise InputError(f"{origin}: {error.msg}{line}. {advice}") from None
+        position = f" (line {error.lineno})" if "\n" in text else ""
+        raise InputError(f"{origin}: {error.msg}{position}. {advice}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin}: {error}. {advice}") from None
     return value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for key, value in pairs:
         if key in record:
@@ -61,98 +89,105 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _json_lines(text: str, source: str, setting: str) -> Records:
-    # Not splitlines(), which also breaks at characters that JSON strings may hold, such as U+2028.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            origin = f"{source}, line {number}"
-            yield origin, _parse(line, origin, f"{setting} must hold a JSON object on each line, or one list of them.")
-
-
-def _json_array(text: str, source: str) -> Records:
-    records = _parse(text, source, "A file that begins with [ must be one JSON list of objects.")
-    return ((f"{source}, row {number}", record) for number, record in enumerate(records, 1))
-
-
-def _table(text: str, source: str, is_header: Callable[[list[str]], bool]) -> Records:
-    """Cells stay text, so that 007 keeps its zeros. Only those that spell a list of objects or of paths are parsed."""
+def _read_csv(text: str, source: str, is_header: HeaderTest) -> LocatedRecords:
+    """Yields the rows below the header. Blank rows, repeats of the header and columns without a name are left out."""
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = text.split("\n")
-    skipped, separator = _find_header(lines[:_TITLE_ROWS], source, is_header)
-    reader = csv.reader(io.StringIO("\n".join(lines[skipped:])), delimiter=separator, strict=True)
+    title_lines, separator = _find_header(lines[:_HEADER_SEARCH_LINES], source, is_header)
+    reader = csv.reader(io.StringIO("\n".join(lines[title_lines:])), delimiter=separator, strict=True)
     try:
         names = [name.strip() for name in next(reader)]
-        if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise InputError(f"{source}, line {skipped + 1}: the column '{repeated[0]}' is given twice.")
-        line = reader.line_num
+        for name in names:
+            if name and names.count(name) > 1:
+                raise InputError(f"{source}, line {title_lines + 1}: the column '{name}' is given twice.")
+        # A quoted cell may span lines, so a row begins on the line after the end of the previous row.
+        previous_row_end = reader.line_num
         for cells in reader:
-            origin, line = f"{source}, line {skipped + line + 1}", reader.line_num
-            if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == names:
+            origin = f"{source}, line {title_lines + previous_row_end + 1}"
+            previous_row_end = reader.line_num
+            stripped_cells = [cell.strip() for cell in cells]
+            if not any(stripped_cells) or stripped_cells == names:
                 continue
-            if any(cells[len(names) :]) or any(names[len(cells) :]):
+            has_extra_cells = any(cells[len(names) :])
+            lacks_cells = any(names[len(cells) :])
+            if has_extra_cells or lacks_cells:
                 raise InputError(
-                    f"{origin}: {len(cells)} cells under {len(names)} columns. Quote a cell that holds {separator!r}."
+                    f"{origin}: {len(cells)} cells under {len(names)} columns. "
+                    f"Give each column one cell, and quote any cell that contains {separator!r}."
                 )
-            yield origin, {name: _cell(name, cell, origin) for name, cell in zip(names, cells, strict=False) if name}
+            named_cells = zip(names, cells, strict=False)
+            yield origin, {name: _parse_cell(name, cell, origin) for name, cell in named_cells if name}
     except csv.Error as error:
-        raise InputError(f"{source}, line {skipped + reader.line_num}: {error}.") from None
+        raise InputError(f"{source}, line {title_lines + reader.line_num}: {error}.") from None
 
 
-def _find_header(lines: list[str], source: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
-    found = [
-        (len(names) == 1, number, separator)
-        for number, line in enumerate(lines)
-        for separator in _SEPARATORS
-        if is_header(names := [cell for cell in next(csv.reader([line], delimiter=separator), []) if cell.strip()])
-    ]
-    if not found:
-        first = next((line for line in lines if line.strip()), "")
-        raise InputError(
-            f"{source}: no header names a 'prompt' or 'question'. Set data.columns. It begins: {first:.200}"
-        )
-    return min(found, key=lambda entry: entry[:2])[1:]  # a title may be the one word "Question"
+def _find_header(lines: list[str], source: str, is_header: HeaderTest) -> tuple[int, str]:
+    """Returns the index of the header's line, and the separator that splits that line into column names."""
+    single_column_headers = []
+    for index, line in enumerate(lines):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line], delimiter=separator), [])
+            names = [cell for cell in cells if cell.strip()]
+            if not is_header(names):
+                continue
+            if len(names) > 1:
+                return index, separator
+            # A title may be the one word "Question", so a later header with several columns takes precedence.
+            single_column_headers.append((index, separator))
+    if single_column_headers:
+        return single_column_headers[0]
+    first_line = next((line for line in lines if line.strip()), "")
+    raise InputError(
+        f"{source}: no header names a 'prompt' or 'question'. Set data.columns.prompt to the name of the column that "
+        f"holds the prompts. The file begins: {first_line:.200}"
+    )
 
 
-def _cell(name: str, cell: str, origin: str) -> Any:
-    if re.match(r"""\s*\[\s*\{\s*["'](role|content|type)["']""", cell) or (
-        name.lower() == "images" and cell.startswith("[")
-    ):
-        return _parse(cell, f"{origin}, column '{name}'", "A list in a cell must be JSON, with double quotes.")
+def _parse_cell(column: str, cell: str, origin: str) -> Any:
+    """Returns None for an empty cell, and a list for a JSON list of messages, parts or images.
+
+    Every other cell stays text, so that an answer such as 007 keeps its zeros.
+    """
+    is_image_list = column.lower() == "images" and cell.startswith("[")
+    if is_image_list or _START_OF_MESSAGE_LIST.match(cell):
+        return _parse_json(cell, f"{origin}, column '{column}'", "A list in a cell must be JSON, with double quotes.")
     return cell or None
 
 
-def _parquet(source: str, setting: str) -> Records:
+def _read_parquet(source: str, setting: str) -> LocatedRecords:
     import pyarrow.parquet
 
     try:
         with Path(source).expanduser().open("rb") as file:
             records = pyarrow.parquet.read_table(file).to_pylist()
     except (OSError, pyarrow.ArrowException) as error:
-        raise InputError(f"{setting}: can't read '{source}': {getattr(error, 'strerror', None) or error}.") from None
-    return ((f"{source}, row {number}", record) for number, record in enumerate(records, 1))
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{setting}: can't read '{source}': {reason}.") from None
+    return _with_row_numbers(records, source)
 
 
-def _dataset(source: str, setting: str, split: str | None) -> Records:
-    """A folder from `save_to_disk` or of data files, or a hub name with an optional `:configuration`."""
+def _read_dataset(source: str, setting: str, split: str | None) -> LocatedRecords:
+    """Reads one split of a folder from `save_to_disk`, of a folder of data files, or of a data set on the hub."""
     import datasets
 
     path = Path(source).expanduser()
     try:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
-            found = datasets.load_from_disk(str(path))
+            dataset = datasets.load_from_disk(str(path))
+        elif path.is_dir():
+            dataset = datasets.load_dataset(str(path))
         else:
-            found = datasets.load_dataset(str(path)) if path.is_dir() else datasets.load_dataset(*source.split(":"))
-    except Exception as error:  # `datasets` has many kinds, with no common base
-        raise InputError(f"{setting}: '{source}' is no file, and can't be loaded as a data set: {error}") from None
-    if isinstance(found, dict):
-        usual = ("train",) if setting == "data.train" else ("validation", "test")
-        name = split or next((name for name in usual if name in found), usual[0])
-        if name not in found:
-            raise InputError(
-                f"{setting}: '{source}' has no split '{name}'. Set {setting}_split. {suggest(name, found)}"
-            )
-        found = found[name]
+            dataset = datasets.load_dataset(*source.split(":"))
+    except Exception as error:  # The errors of `datasets` have no common base class.
+        raise InputError(f"{setting}: '{source}' is not a file, and can't be loaded as a data set: {error}") from None
+    if isinstance(dataset, dict):
+        default_splits = ("train",) if setting == "data.train" else ("validation", "test")
+        split = split or next((name for name in default_splits if name in dataset), default_splits[0])
+        if split not in dataset:
+            hint = suggest(split, dataset)
+            raise InputError(f"{setting}: '{source}' has no split '{split}'. Set {setting}_split. {hint}")
+        dataset = dataset[split]
     elif split is not None:
         raise InputError(f"{setting}_split is set, but '{source}' has no splits.")
-    records = found.with_format("arrow")[:].to_pylist()  # as stored, so that no image is decoded yet
-    return ((f"{source}, row {number}", record) for number, record in enumerate(records, 1))
+    # The Arrow format gives the values as they are stored, so that no image is decoded yet.
+    return _with_row_numbers(dataset.with_format("arrow")[:].to_pylist(), source)

@@ -1,1 +1,1 @@
-"""Rewards: the built-in ones, loading the user's, and calling them."""
+"""Scores samples: this package has the built-in rewards, loads the user's rewards, and calls both kinds."""

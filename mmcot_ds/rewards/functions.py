@@ -1,4 +1,4 @@
-"""Turns the names in `reward.functions` into functions, and checks that the data lets them be called."""
+"""Loads the rewards that reward.functions names, and checks that the data has the columns that they need."""
 
 import inspect
 from collections.abc import Callable
@@ -13,87 +13,117 @@ from mmcot_ds.data.rows import Row
 from mmcot_ds.rewards import builtin, verl
 from mmcot_ds.rewards.llm_judge import LlmJudge
 
+# A reward can take these arguments whatever columns the data has.
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
+_REWARDS_THAT_NEED_AN_ANSWER = (builtin.exact_match, builtin.final_number, builtin.math_equal, builtin.multiple_choice)
 
 
 @dataclass(frozen=True)
 class RewardFunction:
+    """One entry of reward.functions: a function with TRL's signature, and its weight in the total reward."""
+
     name: str
     weight: float
     function: Callable[..., Any]
-    fingerprint: str  # its name and, for the user's own, a hash of its file
-    is_users: bool
-
-    @property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())
-
-    def wants(self, name: str, unasked: bool) -> bool:
-        """Whether the function names this argument or, where it is given `unasked`, takes any."""
-        return any(p.name == name or (unasked and p.kind is p.VAR_KEYWORD) for p in self._parameters)
+    fingerprint: str  # the name, followed for a user's reward by a hash of its file
+    is_users: bool  # False for a built-in reward
 
     def __call__(self, arguments: dict[str, list[Any]]) -> Any:
-        """Passes by keyword, as TRL does, leaving out what a function without **kwargs doesn't name."""
-        parameters = self._parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-            arguments = {p.name: arguments[p.name] for p in parameters if p.name in arguments}
+        """Calls the function with keyword arguments, as TRL does. Without **kwargs, it gets only those it names."""
+        if not self._takes_any_keyword:
+            arguments = {name: arguments[name] for name in self._parameters if name in arguments}
         return self.function(**arguments)
 
+    def wants(self, name: str, unasked: bool) -> bool:
+        """Returns whether the function should be given the argument `name`.
+
+        A function always gets an argument that it names. If `unasked` is true, a function with **kwargs gets it too.
+        """
+        return name in self._parameters or (unasked and self._takes_any_keyword)
+
     def check(self, rows: list[Row]) -> None:
+        """Checks that the rows supply every required argument, and that a built-in reward can use every answer."""
         columns = {name for row in rows for name in row.columns}
-        if clash := columns.intersection(STANDARD_ARGUMENTS):
-            raise InputError(f"The data has a column '{clash.pop()}', a name that rewards use otherwise. Rename it.")
-        for p in self._parameters:
-            if p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
-                continue
-            if p.kind is p.POSITIONAL_ONLY or p.name not in columns.union(STANDARD_ARGUMENTS):
+        for name in STANDARD_ARGUMENTS:
+            if name in columns:
                 raise InputError(
-                    f"Reward '{self.name}' needs '{p.name}', but {rows[0].origin} has no such column. Rewards get, by "
-                    f"keyword: {', '.join([*STANDARD_ARGUMENTS, *sorted(columns)])}."
+                    f"The data has a column '{name}', but rewards already get an argument of that name. "
+                    "Rename the column."
                 )
-        if self.function in (builtin.exact_match, builtin.final_number, builtin.math_equal, builtin.multiple_choice):
+        available_arguments = [*STANDARD_ARGUMENTS, *sorted(columns)]
+        for name, parameter in self._parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if is_variadic or parameter.default is not parameter.empty:
+                continue
+            if parameter.kind is parameter.POSITIONAL_ONLY or name not in available_arguments:
+                raise InputError(
+                    f"Reward '{self.name}' needs '{name}', but {rows[0].origin} has no such column. "
+                    f"A reward can take these arguments, by keyword: {', '.join(available_arguments)}."
+                )
+        if self.function in _REWARDS_THAT_NEED_AN_ANSWER:
             for row in rows:
                 self._check_answer(row)
 
     def _check_answer(self, row: Row) -> None:
         answer = row.columns.get("answer")
+        subject = f"{row.origin}: reward '{self.name}'"
         if not isinstance(answer, str | int | float) or not builtin.final_answer(answer):
-            raise InputError(f"{row.origin}: reward '{self.name}' needs text or a number as 'answer', not {answer!r}.")
-        if self.function is builtin.final_number and builtin.last_number(builtin.final_answer(answer)) is None:
-            raise InputError(f"{row.origin}: reward '{self.name}' finds no number in the answer {answer!r}.")
-        if self.function is builtin.final_number and builtin.ends_in_part_of_a_number(builtin.final_answer(answer)):
-            raise InputError(
-                f"{row.origin}: reward '{self.name}' finds the number in {answer!r} ambiguous. Write it like 1234.5."
-            )
-        if self.function is builtin.multiple_choice and builtin.chosen_letter(builtin.final_answer(answer)) is None:
-            raise InputError(
-                f"{row.origin}: reward '{self.name}' needs a letter from A to J as the answer, not {answer!r}."
-            )
+            raise InputError(f"{subject} needs text or a number as 'answer', not {answer!r}.")
+        final_answer = builtin.final_answer(answer)
+        if self.function is builtin.final_number:
+            if builtin.last_number(final_answer) is None:
+                raise InputError(f"{subject} finds no number in the answer {answer!r}.")
+            if builtin.last_number_is_ambiguous(final_answer):
+                raise InputError(f"{subject} finds the number in {answer!r} ambiguous. Write it like 1234.5.")
+        if self.function is builtin.multiple_choice and builtin.chosen_letter(final_answer) is None:
+            raise InputError(f"{subject} needs a letter from A to J as the answer, not {answer!r}.")
+
+    @property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.function).parameters)
+
+    @property
+    def _takes_any_keyword(self) -> bool:
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
 
 
 def load_rewards(config: RewardConfig) -> list[RewardFunction]:
-    builtins: dict[str, Callable[..., Any]] = {
+    """Returns the rewards in the order of reward.functions, whose entries are built-in names or file.py:function."""
+    user_code = UserCode("reward.functions")
+    weights = config.weights or [1.0] * len(config.functions)
+    rewards: list[RewardFunction] = []
+    for entry, weight in zip(config.functions, weights, strict=True):
+        file, _, name = entry.rpartition(":")
+        if file:
+            function = user_code.function(file, name)
+            fingerprint = f"{name} {file_hash(file)}"
+            if verl.has_verl_signature(function):
+                function = verl.with_trl_signature(function, name)
+        else:
+            function = _builtin_reward(name, config)
+            fingerprint = name
+        if any(reward.name == name for reward in rewards):
+            raise InputError(
+                f"reward.functions: two rewards are called '{name}', so their metrics would mix. Rename or remove one."
+            )
+        rewards.append(
+            RewardFunction(name=name, weight=weight, function=function, fingerprint=fingerprint, is_users=bool(file))
+        )
+    return rewards
+
+
+def _builtin_reward(name: str, config: RewardConfig) -> Callable[..., Any]:
+    # The LLM judge is not in the table, because constructing it checks settings that other runs don't have.
+    if name == "judge":
+        return LlmJudge(config.judge)
+    functions: dict[str, Callable[..., Any]] = {
         "exact_match": builtin.exact_match,
         "final_number": builtin.final_number,
         "math": builtin.math_equal,
         "multiple_choice": builtin.multiple_choice,
         "format": partial(builtin.follows_format, pattern=config.format_pattern),
     }
-    users = UserCode("reward.functions")
-    rewards: list[RewardFunction] = []
-    for spec, weight in zip(config.functions, config.weights or [1.0] * len(config.functions), strict=True):
-        file, _, name = spec.rpartition(":")
-        if file:
-            function, fingerprint = users.function(file, name), f"{name} {file_hash(file)}"
-            function = verl.adapt(function, name) if verl.is_verl(function) else function
-        elif name == "judge":
-            function, fingerprint = LlmJudge(config.judge), name
-        elif name in builtins:
-            function, fingerprint = builtins[name], name
-        else:
-            hint = f"{suggest(spec, [*builtins, 'judge'])} Name your own as file.py:function."
-            raise InputError(f"reward.functions: unknown reward '{spec}'. {hint}")
-        if any(reward.name == name for reward in rewards):
-            raise InputError(f"reward.functions: two rewards are called '{name}', so their metrics would mix.")
-        rewards.append(RewardFunction(name, weight, function, fingerprint, bool(file)))
-    return rewards
+    if name not in functions:
+        hint = suggest(name, [*functions, "judge"])
+        raise InputError(f"reward.functions: unknown reward '{name}'. {hint} Name your own as file.py:function.")
+    return functions[name]

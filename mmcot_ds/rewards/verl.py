@@ -1,4 +1,7 @@
-"""verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`, behind TRL's signature."""
+"""Adapts a reward written for verl, which scores one sample, to TRL's signature, which scores a list of samples.
+
+verl's signature is `compute_score(data_source, solution_str, ground_truth, extra_info)`.
+"""
 
 import asyncio
 import inspect
@@ -8,40 +11,58 @@ from typing import Any
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.rewards.builtin import text_of
 
-_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
-def is_verl(function: Callable[..., Any]) -> bool:
+def has_verl_signature(function: Callable[..., Any]) -> bool:
     return "solution_str" in inspect.signature(function).parameters
 
 
-def adapt(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    parameters = inspect.signature(function).parameters.values()
-    for p in parameters:
-        if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL) and p.name not in _ARGUMENTS:
-            raise InputError(f"Reward '{name}' needs '{p.name}'. One in verl's form gets: {', '.join(_ARGUMENTS)}.")
-    taken = _ARGUMENTS if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
+def with_trl_signature(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Returns a function with TRL's signature that calls verl's `function` once for each sample."""
+    parameters = inspect.signature(function).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    required_arguments = [argument for argument, parameter in parameters.items() if _is_required(parameter)]
+    for argument in required_arguments:
+        if argument not in _VERL_ARGUMENTS:
+            raise InputError(
+                f"Reward '{name}' needs '{argument}', but a reward with verl's signature gets only these arguments: "
+                f"{', '.join(_VERL_ARGUMENTS)}."
+            )
 
     def score(completions: list[Any], answer: Any = None, data_source: Any = None, extra_info: Any = None) -> Any:
         results = []
-        for i, completion in enumerate(completions):
-            values = (
-                data_source and data_source[i],
-                text_of(completion),
-                answer and answer[i],
-                (extra_info and extra_info[i]) or {},
-            )
-            results.append(function(**{key: x for key, x in zip(_ARGUMENTS, values, strict=True) if key in taken}))
-        return _gathered(results) if inspect.isawaitable(results[0]) else results
+        for index, completion in enumerate(completions):
+            arguments = {
+                "data_source": _value_at(data_source, index),
+                "solution_str": text_of(completion),
+                "ground_truth": _value_at(answer, index),
+                "extra_info": _value_at(extra_info, index) or {},
+            }
+            if not takes_any_keyword:
+                arguments = {key: value for key, value in arguments.items() if key in parameters}
+            results.append(function(**arguments))
+        return _gather(results) if inspect.isawaitable(results[0]) else results
 
-    def score_against_answer(
+    # Here `answer` has no default, which makes `RewardFunction.check` refuse data without that column.
+    def score_with_required_answer(
         completions: list[Any], answer: Any, data_source: Any = None, extra_info: Any = None
     ) -> Any:
         return score(completions, answer, data_source, extra_info)
 
-    needs_answer = any(p.name == "ground_truth" and p.default is p.empty for p in parameters)
-    return score_against_answer if needs_answer else score
+    return score_with_required_answer if "ground_truth" in required_arguments else score
 
 
-async def _gathered(results: list[Any]) -> list[Any]:
-    return await asyncio.gather(*results)
+def _is_required(parameter: inspect.Parameter) -> bool:
+    is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    return parameter.default is parameter.empty and not is_variadic
+
+
+def _value_at(column: list[Any] | None, index: int) -> Any:
+    """Returns one sample's value of a column, or None if the data has no such column."""
+    return None if column is None else column[index]
+
+
+async def _gather(awaitables: list[Any]) -> list[Any]:
+    """Wraps `asyncio.gather` in a coroutine, which can be created before the event loop runs."""
+    return await asyncio.gather(*awaitables)

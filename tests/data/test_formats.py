@@ -1,4 +1,4 @@
-"""Data in the formats and schemas that people already have."""
+"""Tests that data is read correctly from the file formats and schemas that users already have."""
 
 import base64
 import csv
@@ -18,6 +18,7 @@ from mmcot_ds.data.rows import read_rows
 from mmcot_ds.data.turns import completion_parts, prompt_turns
 from mmcot_ds.run.job import prepare_job
 
+# These are pieces of text that have a special meaning in one format or another.
 AWKWARD = [
     '"',
     ",",
@@ -42,19 +43,23 @@ AWKWARD = [
 
 
 def read(path, **settings):
-    return [
-        (row.prompt, row.columns.get("answer"))
-        for row in read_rows(str(path), "data.train", DataConfig(train="d", **settings))
-    ]
+    """Returns the prompt and the answer of each row."""
+    rows = read_rows(str(path), "data.train", DataConfig(train="d", **settings))
+    return [(row.prompt, row.columns.get("answer")) for row in rows]
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_any_text_reads_back_alike_from_every_format(tmp_path, seed):
     rng = random.Random(seed)
-    pairs = [tuple("x" + "".join(rng.choices(AWKWARD, k=rng.randint(0, 8))) for _ in "pa") for _ in range(5)]
+
+    def awkward_text():
+        return "x" + "".join(rng.choices(AWKWARD, k=rng.randint(0, 8)))
+
+    pairs = [(awkward_text(), awkward_text()) for _ in range(5)]
     names = rng.choice([("prompt", "answer"), ("Question", "ANSWER"), ("Problem ", "Final Answer")])
     records = [dict(zip(names, pair, strict=True)) for pair in pairs]
-    encoding, separator = rng.choice(["utf-8", "utf-8-sig", "utf-16"]), rng.choice(",;\t|")
+    encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+    separator = rng.choice(",;\t|")
     with (tmp_path / "d.csv").open("w", encoding=encoding, newline="") as file:
         file.write(rng.choice(["", "Question\r\n", "Exported, today; by me\n\n", f"sep={separator}\n"]))
         csv.writer(file, delimiter=separator).writerows([names, *pairs[:2], ["", ""], *pairs[2:]])
@@ -68,23 +73,23 @@ def test_any_text_reads_back_alike_from_every_format(tmp_path, seed):
 @pytest.mark.parametrize("seed", range(25))
 def test_any_override_arrives_as_it_was_typed(seed):
     rng = random.Random(seed)
-    text, number = "x" + "".join(rng.choices([*AWKWARD, "=", ": "], k=8)), rng.random() * 10 ** rng.randint(-9, 2)
+    text = "x" + "".join(rng.choices([*AWKWARD, "=", ": "], k=8))
+    number = rng.random() * 10 ** rng.randint(-9, 2)
     typed = {
         "data.system_prompt": text,
         "data.columns.prompt": text,
         "trainer.lr": number,
         "run.seed": rng.randrange(2**63),
     }
-    found = flatten(load_config(None, [f"{key}={value}" for key, value in typed.items()]))
-    assert {key: found[key] for key in typed} == typed
+    loaded = flatten(load_config(None, [f"{key}={value}" for key, value in typed.items()]))
+    assert {key: loaded[key] for key in typed} == typed
 
 
 def test_folders_have_splits(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     splits = {name: [{"question": name, "answer": 1}] for name in ("train", "test", "hard")}
-    datasets.DatasetDict({name: datasets.Dataset.from_list(x) for name, x in splits.items()}).save_to_disk(
-        tmp_path / "saved"
-    )
+    dataset = datasets.DatasetDict({name: datasets.Dataset.from_list(rows) for name, rows in splits.items()})
+    dataset.save_to_disk(tmp_path / "saved")
     (tmp_path / "files").mkdir()
     for name in ("train", "test"):
         write_jsonl(tmp_path / "files" / f"{name}.jsonl", splits[name])
@@ -94,7 +99,7 @@ def test_folders_have_splits(tmp_path, monkeypatch):
     assert read(tmp_path / "saved", train_split="hard") == read(tmp_path / "saved" / "hard") == [("hard", 1)]
     with pytest.raises(InputError, match=r"has no split 'hrad'\. Set data\.train_split\. Did you mean 'hard'"):
         read(tmp_path / "saved", train_split="hrad")
-    with pytest.raises(InputError, match="'nobody/nothing' is no file, and can't be loaded"):
+    with pytest.raises(InputError, match="'nobody/nothing' is not a file, and can't be loaded"):
         read("nobody/nothing")
 
 
@@ -103,6 +108,12 @@ def test_columns_can_be_mapped(tmp_path):
     assert read(data, columns={"prompt": "task", "answer": "meta.gold"}) == [("12", 0)]
     with pytest.raises(InputError, match=r"line 1: data\.columns\.answer names 'meta\.gld'.* Did you mean 'gold'"):
         read(data, columns={"answer": "meta.gld"})
+
+
+def test_the_header_decides_the_separator_and_cells_stay_text(tmp_path):
+    """`csv.Sniffer` would choose the comma for this file, and a reader that infers types would turn 007 into 7."""
+    (tmp_path / "d.csv").write_text("prompt|answer\nsay 'a', 'b', 'c'|007\n")
+    assert read(tmp_path / "d.csv") == [("say 'a', 'b', 'c'", "007")]
 
 
 @pytest.mark.parametrize(
@@ -122,49 +133,65 @@ def test_columns_can_be_mapped(tmp_path):
     ],
     ids=range(11),
 )
-def test_what_is_ambiguous_is_named(tmp_path, monkeypatch, name, text, message):
+def test_an_ambiguous_file_is_refused_with_the_cause(tmp_path, monkeypatch, name, text, message):
     monkeypatch.setattr(rows_module, "MAX_ROW_BYTES", 1000)
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path / name)
 
 
-def schemas(a, b):
-    """Each is the question "1+<a>2" or "<a>12", with the answer 3. `a` and `b` are the bytes of images."""
-    first, second = {"bytes": a, "path": None}, {"bytes": b, "path": "b.png"}
-    typed = [{"type": "text", "text": "1+"}, {"type": "image"}, {"type": "text", "text": "2"}]
+def rows_by_schema(problem_image, reasoning_image):
+    """Returns one row in each schema, given the bytes of two images. Every row's answer is 3."""
+    problem = {"bytes": problem_image, "path": None}
+    reasoning = {"bytes": reasoning_image, "path": "b.png"}
+    typed_parts = [{"type": "text", "text": "1+"}, {"type": "image"}, {"type": "text", "text": "2"}]
     return {
-        "trl": {"prompt": [{"role": "user", "content": typed}], "image": first, "answer": 3},
+        "trl": {"prompt": [{"role": "user", "content": typed_parts}], "image": problem, "answer": 3},
         "verl": {
-            "prompt": [{"role": "user", "content": "1+<image>2"}], "images": [first], "data_source": "sums",
-            "reward_model": {"style": "rule", "ground_truth": "3"}, "extra_info": {"index": 0},
+            "prompt": [{"role": "user", "content": "1+<image>2"}],
+            "images": [problem],
+            "data_source": "sums",
+            "reward_model": {"style": "rule", "ground_truth": "3"},
+            "extra_info": {"index": 0},
         },
-        "easyr1": {"problem": "1+<image>2", "answer": "3", "images": [base64.b64encode(a).decode()]},
+        "easyr1": {"problem": "1+<image>2", "answer": "3", "images": [base64.b64encode(problem_image).decode()]},
         "gsm8k": {"question": "12", "answer": "1+2=3\n#### 3"},
         "zebra": {
-            "Question": "1+<image_start>[problem_image_1]<image_end>2", "Final Answer": "3", "problem_image_1": first,
-            "Text Reasoning Trace": "a<image_start>[reasoning_image_1]<image_end>b", "reasoning_image_1": second,
+            "Question": "1+<image_start>[problem_image_1]<image_end>2",
+            "Final Answer": "3",
+            "problem_image_1": problem,
+            "Text Reasoning Trace": "a<image_start>[reasoning_image_1]<image_end>b",
+            "reasoning_image_1": reasoning,
             "problem_image_2": None,
         },
         "thinkmorph": {
-            "question": "12", "problem_image_0": first, "resoning_thought_0": "a", "reasoning_image_0": second,
-            "reasoning_thought_1": "b", "answer": "3",
+            "question": "12",
+            "problem_image_0": problem,
+            "resoning_thought_0": "a",
+            "reasoning_image_0": reasoning,
+            "reasoning_thought_1": "b",
+            "answer": "3",
         },
-    }  # fmt: skip
+    }
 
 
-@pytest.mark.parametrize("schema", schemas(b"", b""))
+@pytest.mark.parametrize("schema", rows_by_schema(b"", b""))
 def test_each_schema_trains_without_settings(configure, pictures, tmp_path, schema):
-    a, b = ((pictures / f"{name}.png").read_bytes() for name in "ab")
-    datasets.Dataset.from_list([schemas(a, b)[schema]]).to_parquet(data := tmp_path / "d.parquet")
-    (row,), is_trace = read_rows(str(data), "data.train"), schema in ("zebra", "thinkmorph")
+    problem_image = (pictures / "a.png").read_bytes()
+    reasoning_image = (pictures / "b.png").read_bytes()
+    data = tmp_path / "d.parquet"
+    datasets.Dataset.from_list([rows_by_schema(problem_image, reasoning_image)[schema]]).to_parquet(data)
+    (row,) = read_rows(str(data), "data.train")
 
-    def spelt(parts):
+    def contents(parts):
         return [part if isinstance(part, str) else part.read() for part in parts]
 
-    assert spelt(prompt_turns(row)[0].parts) == {"gsm8k": ["12"], "thinkmorph": [a, "12"]}.get(schema, ["1+", a, "2"])
-    assert not is_trace or spelt(completion_parts(row)) == ["a", b, "b", "\nAnswer: 3"]
-    settings = {"loss": {"sft/all/text": 1, "sft/all/image": 1}} if is_trace else {}
+    other_prompts = {"gsm8k": ["12"], "thinkmorph": [problem_image, "12"]}
+    assert contents(prompt_turns(row)[0].parts) == other_prompts.get(schema, ["1+", problem_image, "2"])
+    settings = {}
+    if schema in ("zebra", "thinkmorph"):
+        assert contents(completion_parts(row)) == ["a", reasoning_image, "b", "\nAnswer: 3"]
+        settings["loss"] = {"sft/all/text": 1, "sft/all/image": 1}
     rewards = ["final_number", f"{pictures}/rewards.py:varied"]
     run_training(
         configure(
@@ -186,6 +213,6 @@ def test_long_prompts_are_skipped_and_counted_only_by_choice(configure, tmp_path
     ):
         prepare_job(configure(**settings), DEVICE)
     assert "Skipping 3 of 7 rows as too long" in run_training(configure(data__long_prompts="skip", **settings))
-    assert {t.prompt_index for t in load_rollouts(tmp_path / "run", 1)} == {0, 2, 4, 5}
+    assert {sample.prompt_index for sample in load_rollouts(tmp_path / "run", 1)} == {0, 2, 4, 5}
     with pytest.raises(InputError, match="So is every row"):
         prepare_job(configure(data__long_prompts="skip", data__max_prompt_tokens=1), DEVICE)
