@@ -1,1 +1,48 @@
-"""The determinism verifier: one update under many modes, each compared with one plain process."""
+"""`mmcot-ds verify` runs one update in many ways, and compares each with the same update in one plain process."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mmcot_ds.commands.arguments import (
+    add_job_arguments,
+    load_job_config,
+    name_list,
+    positive_int,
+    positive_int_list,
+    refuse_launcher,
+)
+
+SUMMARY = "Check that rollouts and gradients don't depend on scheduling or sharding."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser, "the folder for the cases and report.json; default: runs/verify")
+    parser.add_argument(
+        "--backends", type=name_list, metavar="B,B", help="any of zero1,zero2,zero3,fsdp2; default: all"
+    )
+    parser.add_argument(
+        "--world-sizes",
+        type=positive_int_list,
+        metavar="N,N",
+        help="the numbers of ranks to try; default: 1,2,3, as far as there are GPUs",
+    )
+    parser.add_argument(
+        "--modes",
+        type=name_list,
+        metavar="M,M",
+        help="any of static-uncached,static-cached,dynamic-cached; default: all",
+    )
+    parser.add_argument(
+        "--updates", type=positive_int, metavar="N", help="also compare N updates under the ordered sum"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_job_config(args)
+    refuse_launcher("The verifier")
+    from mmcot_ds.commands.verify.driver import verify
+
+    output = Path(args.output_dir or "runs/verify")
+    passed = verify(config, output, args.backends, args.world_sizes, args.modes, args.updates)
+    sys.exit(0 if passed else 1)

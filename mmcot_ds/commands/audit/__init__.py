@@ -1,0 +1,20 @@
+"""`mmcot-ds audit` checks that a job starts or resumes on every rank, without changing its run."""
+
+import argparse
+from functools import partial
+
+from mmcot_ds.commands.arguments import add_job_arguments, add_rank_arguments, load_job_config, run_on_ranks
+
+SUMMARY = "Start a job and load its checkpoint on every rank, then stop without changing the run."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser, "the run that would be started or resumed")
+    add_rank_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_job_config(args)
+    from mmcot_ds.commands.audit.startup_check import audit
+
+    run_on_ranks(partial(audit, config), args.nproc)
