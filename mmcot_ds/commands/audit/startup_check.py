@@ -1,4 +1,4 @@
-"""Goes through the real start-up and checkpoint load on every rank, and stops before the first rollout."""
+"""The audit goes through the real start-up and checkpoint load on every rank, and stops before the first rollout."""
 
 import json
 import logging
@@ -20,22 +20,25 @@ logger = logging.getLogger(__name__)
 
 
 def audit(config: Config) -> None:
+    """Starts the job on this rank, and writes two reports into the run's folder. Every rank must call this.
+
+    `provenance-rank-R.json` compares the job with the stored run, and is written even if they differ.
+    `startup-passed-rank-R.json` is written only after all the ranks have started.
+    """
     show_log()
     disable_progress_bar()
     folder = Path(config.run.output_dir).expanduser()
     with join_ranks(config.parallel) as context, ExitStack() as cleanup:
-        if context.is_main:  # an earlier audit's verdict must not outlive this one's failure
-            for pattern in ("provenance-rank-*.json", "startup-passed-rank-*.json"):
-                for stale in folder.glob(pattern):
-                    stale.unlink()
+        if context.is_main:
+            _remove_earlier_reports(folder)
 
-        def record(comparison: dict[str, Any]) -> None:
+        def write_provenance(comparison: dict[str, Any]) -> None:
             write_atomically(folder / f"provenance-rank-{context.rank}.json", json.dumps(comparison, indent=2))
 
         phases = Phases(context)
-        started = start(config, context, cleanup, phases, record)
+        started = start(config, context, cleanup, phases, write_provenance)
         assert started.trainer is not None
-        passed = {
+        report = {
             "rank": context.rank,
             "world_size": context.world_size,
             "place": context.places[context.rank],
@@ -46,7 +49,14 @@ def audit(config: Config) -> None:
             **phases.take_memory(),
         }
         context.barrier()
-        write_atomically(folder / f"startup-passed-rank-{context.rank}.json", json.dumps(passed, indent=2))
+        write_atomically(folder / f"startup-passed-rank-{context.rank}.json", json.dumps(report, indent=2))
         context.barrier()
         if context.is_main:
             logger.info("PASSED: every rank started. A run would begin with:\n%s", announcement(started, context))
+
+
+def _remove_earlier_reports(folder: Path) -> None:
+    """Removes the reports of an earlier audit, which would otherwise pass for this one's if this one failed."""
+    for pattern in ("provenance-rank-*.json", "startup-passed-rank-*.json"):
+        for stale in folder.glob(pattern):
+            stale.unlink()

@@ -13,7 +13,7 @@ import torch
 
 from mmcot_ds.artifacts.phases import Phases, peak_memory_gib
 from mmcot_ds.commands.benchmark import inputs
-from mmcot_ds.commands.benchmark.inputs import Work
+from mmcot_ds.commands.benchmark.inputs import WorkloadSpec
 from mmcot_ds.commands.benchmark.timing import Figures, now, spread
 from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config
@@ -34,35 +34,35 @@ from mmcot_ds.run.trainer import training_batch
 Course = Sequence[int]  # the lengths of a response's text blocks, with an image between each two
 
 
-def job_config(work: Work, changes: Mapping[str, Any]) -> Config:
+def job_config(spec: WorkloadSpec, changes: Mapping[str, Any]) -> Config:
     settings = {
-        "model.path": str(work.folder / work.model), "model.dtype": work.dtype, "data.train": str(work.data),
-        "data.cache_root": str(work.folder / "cache"), "rollout.prompts": work.prompts, "rollout.samples": work.samples,
-        "rollout.max_text_tokens": work.new_tokens, "parallel.device": work.device, "model.lora.rank": work.lora_rank,
+        "model.path": str(spec.folder / spec.model), "model.dtype": spec.dtype, "data.train": str(spec.data),
+        "data.cache_root": str(spec.folder / "cache"), "rollout.prompts": spec.prompts, "rollout.samples": spec.samples,
+        "rollout.max_text_tokens": spec.new_tokens, "parallel.device": spec.device, "model.lora.rank": spec.lora_rank,
     }  # fmt: skip
-    if work.teacher is not None:
-        return load_config("opd", settings | {"teacher.path": str(work.folder / work.teacher)} | dict(changes))
+    if spec.teacher is not None:
+        return load_config("opd", settings | {"teacher.path": str(spec.folder / spec.teacher)} | dict(changes))
     return load_config("grpo", settings | {"reward.functions": [f"{inputs.__file__}:varied"]} | dict(changes))
 
 
-def time_updates(work: Work, zero_stage: int | None = None, ordered_sum: bool = False) -> Figures:
+def time_updates(spec: WorkloadSpec, zero_stage: int | None = None, ordered_sum: bool = False) -> Figures:
     """As in a run, with its rollouts written to disk."""
-    folder = tempfile.mkdtemp(dir=work.folder)
+    folder = tempfile.mkdtemp(dir=spec.folder)
     changes = {"run.output_dir": folder, "tracking.wandb": "disabled", "trainer.ordered_sum": ordered_sum}
     if zero_stage is not None:
-        (file := work.folder / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
+        (file := spec.folder / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
         changes["parallel.ds_config"] = str(file)
-    config, rows = job_config(work, changes), []
+    config, rows = job_config(spec, changes), []
     with join_ranks(config.parallel) as context, ExitStack() as cleanup:
-        begun = now(work.device)
+        begun = now(spec.device)
         started = start(config, context, cleanup, phases := Phases(context))
-        start_seconds = now(work.device) - begun
+        start_seconds = now(spec.device) - begun
         assert started.trainer is not None
-        for update in range(1, work.repeats + 2):
-            begun = now(work.device)
+        for update in range(1, spec.repeats + 2):
+            begun = now(spec.device)
             ledger = RunLedger(started.run, update, started.provenance, context, lambda: None)
             metrics = started.trainer.update(update, ledger).metrics
-            rows.append(metrics | phases.take_times() | {"seconds": now(work.device) - begun})
+            rows.append(metrics | phases.take_times() | {"seconds": now(spec.device) - begun})
     timed: list[Any] = rows[1:]
     return {
         "seconds": spread([row["seconds"] for row in timed]),
@@ -121,19 +121,19 @@ class _Engine(RolloutEngine):
 
 
 @torch.no_grad()
-def time_rollouts(work: Work, courses: Sequence[Course], changes: Mapping[str, Any]) -> Figures | None:
+def time_rollouts(spec: WorkloadSpec, courses: Sequence[Course], changes: Mapping[str, Any]) -> Figures | None:
     """Full steps include the prompts that were admitted since the step before."""
-    config, seconds, steps, rates, sequences = job_config(work, changes), [], [], [], []
+    config, seconds, steps, rates, sequences = job_config(spec, changes), [], [], [], []
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size)
         policy = load_models(job, context.device).student.place(context.device)
         engine = _Engine(policy, config.rollout, job.protocol, context.device)
-        for update in range(1, work.repeats + 2):
+        for update in range(1, spec.repeats + 2):
             engine.courses, engine.steps = courses, []
             context.barrier()
-            begun = now(work.device)
+            begun = now(spec.device)
             produced = sample_share(engine, config.rollout, context, training_batch(job, update))
-            seconds.append(max(context.share(now(work.device) - begun)))
+            seconds.append(max(context.share(now(spec.device) - begun)))
             sequences = context.share(len(produced))
             full = [(b.end - a.end, b.draws) for a, b in pairwise(engine.steps) if b.running == config.rollout.slots]
             taken, draws = map(sum, zip(*full, strict=True))

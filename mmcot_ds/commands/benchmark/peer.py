@@ -1,5 +1,6 @@
-"""The other side: TRL's trainers, and transformers' `generate`."""
+"""Times the libraries that this trainer is compared with: TRL's trainers, and `generate` in transformers."""
 
+import math
 import statistics
 from itertools import pairwise
 from typing import Any
@@ -7,91 +8,139 @@ from typing import Any
 import torch
 
 from mmcot_ds.artifacts.phases import peak_memory_gib
-from mmcot_ds.commands.benchmark.inputs import Work, varied
+from mmcot_ds.commands.benchmark.inputs import WorkloadSpec, varied
 from mmcot_ds.commands.benchmark.timing import Figures, now, spread
 from mmcot_ds.config.schema import LORA_TARGETS
 
-_MICRO_BATCH = 16  # sequences
+_MICRO_BATCH_SEQUENCES = 16
 
 
-def _model(work: Work, name: str) -> Any:
-    from transformers import AutoModelForCausalLM
+def time_trl(spec: WorkloadSpec) -> Figures:
+    """Times TRL's updates in its fastest setting without vLLM.
 
-    return AutoModelForCausalLM.from_pretrained(work.folder / name, dtype=getattr(torch, work.dtype)).to(work.device)
+    In that setting the weights are in the compute dtype, and there are no master weights and no activation
+    checkpointing.
+    """
+    from transformers import TrainerCallback
 
-
-def _student(work: Work) -> Any:
-    import peft
-
-    if not (rank := work.lora_rank):
-        return _model(work, work.model)
-    adapters = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(LORA_TARGETS), task_type="CAUSAL_LM")
-    return peft.get_peft_model(_model(work, work.model), adapters, autocast_adapter_dtype=False)
-
-
-def time_trl(work: Work) -> Figures:
-    """In its fastest setting without vLLM: weights in the compute dtype, with no masters and no checkpointing."""
-    import pyarrow.json
-    import trl
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
-
-    ends: list[float] = []
+    step_ends: list[float] = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(now(work.device))
+            step_ends.append(now(spec.device))
 
-    table, samples = pyarrow.json.read_json(work.data), work.prompts * work.samples
-    settings = {
-        "output_dir": str(work.folder / "trl"), "per_device_train_batch_size": min(_MICRO_BATCH, samples),
-        "gradient_accumulation_steps": -(-samples // _MICRO_BATCH), "max_completion_length": work.new_tokens,
-        "max_steps": work.repeats + 1, "bf16": work.dtype == "bfloat16", "use_cpu": work.device == "cpu",
-        "gradient_checkpointing": False, "report_to": "none", "save_strategy": "no", "logging_steps": work.repeats + 1,
-    }  # fmt: skip
-    common = {"processing_class": AutoTokenizer.from_pretrained(work.folder / work.model), "callbacks": [Clock()]}
-    if work.teacher is None:
-        arguments = trl.GRPOConfig(num_generations=work.samples, **settings)
-        trainer = trl.GRPOTrainer(_student(work), varied, arguments, Dataset(table, fingerprint="a"), **common)
-    else:  # it draws one sample for each row
-        rows = Dataset(table.take([row for row in range(len(table)) for _ in range(work.samples)]), fingerprint="b")
-        models = _student(work), _model(work, work.teacher)
-        trainer = trl.DistillationTrainer(*models, trl.DistillationConfig(beta=1.0, **settings), rows, **common)
+    trainer = _build_trl_trainer(spec, Clock())
     trainer.train()
     lengths = [row["completions/mean_length"] for row in trainer.state.log_history if "completions/mean_length" in row]
     return {
-        "seconds": spread([end - start for start, end in pairwise(ends)]),
+        # Timing starts at the end of the first update, which is the warm-up.
+        "seconds": spread([end - start for start, end in pairwise(step_ends)]),
         "mean_length": statistics.fmean(lengths),
         "trained_parameters": trainer.get_num_trainable_parameters(),
-        "peak_memory_gib": peak_memory_gib(torch.device(work.device)),
+        "peak_memory_gib": peak_memory_gib(torch.device(spec.device)),
     }
 
 
+def _build_trl_trainer(spec: WorkloadSpec, callback: Any) -> Any:
+    """Returns TRL's GRPO trainer, or its distillation trainer if the workload has a teacher."""
+    import pyarrow.json
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    prompts = pyarrow.json.read_json(spec.data)
+    batch_size = spec.prompts * spec.samples
+    settings = {
+        "output_dir": str(spec.folder / "trl"),
+        "per_device_train_batch_size": min(_MICRO_BATCH_SEQUENCES, batch_size),
+        "gradient_accumulation_steps": math.ceil(batch_size / _MICRO_BATCH_SEQUENCES),
+        "max_completion_length": spec.new_tokens,
+        "max_steps": spec.repeats + 1,
+        "bf16": spec.dtype == "bfloat16",
+        "use_cpu": spec.device == "cpu",
+        "gradient_checkpointing": False,
+        "report_to": "none",
+        "save_strategy": "no",
+        "logging_steps": spec.repeats + 1,
+    }
+    common = {"processing_class": AutoTokenizer.from_pretrained(spec.folder / spec.model), "callbacks": [callback]}
+    if spec.teacher is None:
+        config = trl.GRPOConfig(num_generations=spec.samples, **settings)
+        return trl.GRPOTrainer(_load_student(spec), varied, config, Dataset(prompts, fingerprint="a"), **common)
+    # The distillation trainer samples once for each row, so each prompt is repeated to make a group.
+    repeated = prompts.take([row for row in range(len(prompts)) for _ in range(spec.samples)])
+    student = _load_student(spec)
+    teacher = _load_model(spec, spec.teacher)
+    config = trl.DistillationConfig(beta=1.0, **settings)
+    return trl.DistillationTrainer(student, teacher, config, Dataset(repeated, fingerprint="b"), **common)
+
+
+def _load_model(spec: WorkloadSpec, name: str) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(spec.folder / name, dtype=getattr(torch, spec.dtype)).to(spec.device)
+
+
+def _load_student(spec: WorkloadSpec) -> Any:
+    import peft
+
+    model = _load_model(spec, spec.model)
+    if not spec.lora_rank:
+        return model
+    lora = peft.LoraConfig(
+        r=spec.lora_rank, lora_alpha=spec.lora_rank, target_modules=list(LORA_TARGETS), task_type="CAUSAL_LM"
+    )
+    return peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
+
+
 @torch.no_grad()
-def time_generate(work: Work) -> Figures:
-    """A step's time leaves out the prompts'. The floor is for reading the weights and the keys once."""
-    model = _model(work, work.model)
-    prompts = torch.randint(2, model.config.vocab_size, (work.prompts, work.prompt_tokens), device=work.device)
+def time_generate(spec: WorkloadSpec) -> Figures:
+    """Times one decode step of `generate`, and estimates the floor that memory bandwidth sets for any decode step."""
+    model = _load_model(spec, spec.model)
+    prompts = torch.randint(2, model.config.vocab_size, (spec.prompts, spec.prompt_tokens), device=spec.device)
 
-    def seconds(tokens: int) -> float:
-        begun, lengths = now(work.device), {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=True, top_k=0, **lengths)
-        return now(work.device) - begun
+    def seconds_to_generate(tokens: int) -> float:
+        start = now(spec.device)
+        model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            top_k=0,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+        )
+        return now(spec.device) - start
 
-    steps = [1e3 * (seconds(work.new_tokens) - seconds(1)) / (work.new_tokens - 1) for _ in range(work.repeats + 1)]
-    config, memory = model.config, peak_memory_gib(torch.device(work.device))
-    weights = model.num_parameters() - (0 if config.tie_word_embeddings else model.lm_head.weight.numel())
-    width = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
-    keys = 2 * config.num_hidden_layers * width * work.prompts * (work.prompt_tokens + work.new_tokens / 2)
-    floor = (weights + keys) * model.dtype.itemsize / _bandwidth(work.device)
-    return {"full_step_ms": spread(steps[1:]), "floor_ms": 1e3 * floor, "peak_memory_gib": memory}
+    step_ms = []
+    for _ in range(spec.repeats + 1):
+        # Subtracting the time for a single token takes out the prefill.
+        decode_seconds = seconds_to_generate(spec.new_tokens) - seconds_to_generate(1)
+        step_ms.append(1e3 * decode_seconds / (spec.new_tokens - 1))
+    # The peak is read first, because measuring the bandwidth allocates a large tensor.
+    peak_memory = peak_memory_gib(torch.device(spec.device))
+    floor_seconds = _bytes_read_per_step(model, spec) / _measure_bandwidth(spec.device)
+    return {"full_step_ms": spread(step_ms[1:]), "floor_ms": 1e3 * floor_seconds, "peak_memory_gib": peak_memory}
 
 
-def _bandwidth(device: str) -> float:
-    """Bytes read in a second."""
-    block, times = torch.ones(2**30 if device == "cuda" else 2**25, device=device), []
+def _bytes_read_per_step(model: Any, spec: WorkloadSpec) -> float:
+    """Returns the size of the weights and of the KV cache at its mean length. A decode step reads each once."""
+    config = model.config
+    weights = model.num_parameters()
+    if not config.tie_word_embeddings:
+        # The input embeddings are as large as the head, and a decode step reads only a few of their rows.
+        weights -= model.lm_head.weight.numel()
+    kv_width = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
+    mean_length = spec.prompt_tokens + spec.new_tokens / 2
+    keys_and_values = 2 * config.num_hidden_layers * kv_width * spec.prompts * mean_length
+    return (weights + keys_and_values) * model.dtype.itemsize
+
+
+def _measure_bandwidth(device: str) -> float:
+    """Returns how many bytes the device reads from its memory in a second."""
+    values = torch.ones(2**30 if device == "cuda" else 2**25, device=device)
+    seconds = []
     for _ in range(5):
-        begun = now(device)
-        block.sum()
-        times.append(now(device) - begun)
-    return block.nbytes / min(times)
+        start = now(device)
+        values.sum()
+        seconds.append(now(device) - start)
+    return values.nbytes / min(seconds)

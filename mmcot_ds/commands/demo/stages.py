@@ -1,10 +1,13 @@
-"""SFT from nothing, then GRPO and privileged OPD from that model, then the image ablation."""
+"""The demo trains a model with random weights by SFT, and then trains that model by GRPO and by privileged OPD.
+
+It ends with an ablation, which shows whether the answers depend on the generated images.
+"""
 
 import json
 import shutil
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from transformers.utils.logging import disable_progress_bar
 
@@ -25,13 +28,74 @@ from mmcot_ds.run.loop import train
 
 RANKS = 2
 UPDATES = {"sft": 600, "grpo": 60, "opd": 60}
-_SHOWN = 8  # problems in the picture
+_PROBLEMS_IN_PICTURE = 8
 _NOTE = (
-    f"The SFT model is weakened on purpose: {task.BLANK:.0%} of its demonstrations without a hint draw blank frames."
+    "The SFT model is weakened on purpose: "
+    f"{task.BLANK_SHARE:.0%} of its demonstrations without a hint show blank frames."
 )
 
 
-def _configs(output: Path, seed: int) -> dict[str, Config]:
+def run_demo(output: Path, seed: int) -> int:
+    """Runs the demo in `output`, and returns an exit status. A demo that was stopped resumes when it is run again."""
+    configs = _stage_configs(output, seed)
+    _claim_folder(output, seed)
+    disable_progress_bar()
+    print("The task: given a frame of a 4 x 4 automaton, generate the next four, and name the top row of the last.")
+    print(_NOTE)
+    held_out = task.write_task(output / "data", seed)
+    toy.write_model(output / "random", task.ALPHABET, seed)
+    (output / "zero3.json").write_text(json.dumps({"zero_optimization": {"stage": 3}}))
+
+    for name, config in configs.items():
+        print(f"\n{name.upper()}", flush=True)
+        status = launch(partial(train, config), RANKS)
+        if status != 0:
+            return status
+        if name == "sft":
+            shutil.rmtree(output / "sft-model", ignore_errors=True)
+            export(output / "sft", output / "sft-model")
+
+    print("\nThe GRPO model, with its own images and with those that it generated for another problem", flush=True)
+    ablation = partial(compare, configs["opd"], RunDirectory(output / "grpo"), output / "ablation.json")
+    status = launch(ablation, RANKS)
+    if status != 0:
+        return status
+
+    write_results(output, held_out)
+    reports = [write_report(output / name) for name in ("grpo", "opd")]
+    print("Open the reports in a browser:", *reports, sep="\n  ")
+    return 0
+
+
+def write_results(output: Path, held_out: Sequence[task.Frame]) -> None:
+    """Writes summary.json and trajectories.png from the samples that the stages stored, and prints the accuracies."""
+    sample_folders = {
+        # GRPO starts from the SFT model, so its evaluation before the first update measures that model.
+        "sft": RunDirectory(output / "grpo").eval_samples(0),
+        "grpo": RunDirectory(output / "grpo").eval_samples(UPDATES["grpo"]),
+        "opd": RunDirectory(output / "opd").eval_samples(UPDATES["opd"]),
+    }
+    accuracies = {name: _accuracy(folder) for name, folder in sample_folders.items()}
+    ablation = json.loads((output / "ablation.json").read_text())
+    accuracies["swapped_images"] = ablation["swapped_images"]["accuracy"]
+    summary = accuracies | {"problems": len(held_out), "note": _NOTE}
+    (output / "summary.json").write_text(json.dumps(summary, indent=2))
+
+    panels = {
+        f"After {name.upper()}: {accuracies[name]:.0%}": _first_attempts(folder)
+        for name, folder in sample_folders.items()
+    }
+    draw_comparison(held_out[:_PROBLEMS_IN_PICTURE], panels, output / "trajectories.png")
+
+    print(f"\nAccuracy on {len(held_out)} unseen problems:")
+    for name, accuracy in accuracies.items():
+        print(f"  {name} {accuracy:.1%}")
+    print(_NOTE)
+    print(f"See {output / 'trajectories.png'} and {output / 'summary.json'}.")
+
+
+def _stage_configs(output: Path, seed: int) -> dict[str, Config]:
+    """Returns the config of each training stage, in the order in which the stages run."""
     common = {
         "run.seed": seed,
         "data.cache_root": output / "cache",
@@ -60,60 +124,25 @@ def _configs(output: Path, seed: int) -> dict[str, Config]:
         "trainer.lr": 3e-4,
         "eval.every": 0,
     }
-    stages: dict[str, tuple[str, dict[str, Any]]] = {
-        "sft": ("sft", sft),
-        "grpo": ("grpo", on_policy | {"parallel.ds_config": output / "zero3.json"}),
-        "opd": ("opd-privileged", on_policy | {"teacher.template": task.TEMPLATE}),
-    }
-    return {
-        name: load_config(recipe, common | settings | {"run.output_dir": output / name, "run.updates": UPDATES[name]})
-        for name, (recipe, settings) in stages.items()
-    }
+    grpo = on_policy | {"parallel.ds_config": output / "zero3.json"}
+    opd = on_policy | {"teacher.template": task.TEACHER_TEMPLATE}
+    configs = {}
+    for name, recipe, settings in (("sft", "sft", sft), ("grpo", "grpo", grpo), ("opd", "opd-privileged", opd)):
+        run_settings = {"run.output_dir": output / name, "run.updates": UPDATES[name]}
+        configs[name] = load_config(recipe, common | settings | run_settings)
+    return configs
 
 
-def run_demo(output: Path, seed: int) -> int:
-    """Returns an exit status. Run again, it goes on from where it stopped."""
-    configs = _configs(output, seed)
-    _claim(output, seed)
-    disable_progress_bar()
-    print(f"The task: see a frame of a 4 x 4 automaton, draw the next four, and name the last top row.\n{_NOTE}")
-    held_out = task.write_task(output / "data", seed)
-    toy.write_model(output / "random", task.ALPHABET, seed)
-    (output / "zero3.json").write_text(json.dumps({"zero_optimization": {"stage": 3}}))
-    for name, config in configs.items():
-        print(f"\n{name.upper()}", flush=True)
-        if status := launch(partial(train, config), RANKS):
-            return status
-        if name == "sft":
-            shutil.rmtree(output / "sft-model", ignore_errors=True)
-            export(output / "sft", output / "sft-model")
-    print("\nThe GRPO model, and the same with each image swapped for one that it drew for another problem", flush=True)
-    runs, ablation = {name: RunDirectory(output / name) for name in ("grpo", "opd")}, output / "ablation.json"
-    if status := launch(partial(compare, configs["opd"], runs["grpo"], ablation), RANKS):
-        return status
-    samples = {"sft": runs["grpo"].eval_samples(0)} | {
-        name: run.eval_samples(UPDATES[name]) for name, run in runs.items()
-    }
-    summary = {name: _accuracy(folder) for name, folder in samples.items()}
-    summary["swapped_images"] = json.loads(ablation.read_text())["swapped_images"]["accuracy"]
-    (output / "summary.json").write_text(json.dumps(summary | {"problems": len(held_out), "note": _NOTE}, indent=2))
-    attempts = {f"After {name.upper()}: {summary[name]:.0%}": _attempts(folder) for name, folder in samples.items()}
-    draw_comparison(held_out[:_SHOWN], attempts, output / "trajectories.png")
-    print(f"\nAccuracy on {len(held_out)} unseen problems:", *(f"{k} {v:.1%}" for k, v in summary.items()), sep="\n  ")
-    print(f"{_NOTE}\nSee {output / 'trajectories.png'} and {output / 'summary.json'}.")
-    print("Open the reports in a browser:", *(write_report(run.path) for run in runs.values()), sep="\n  ")
-    return 0
-
-
-def _claim(output: Path, seed: int) -> None:
-    mark = output / "demo.json"
+def _claim_folder(output: Path, seed: int) -> None:
+    """Checks that `output` is new, empty or a demo of the same seed, and marks it as this demo's folder."""
+    marker = output / "demo.json"
     try:
-        if output.exists() and any(output.iterdir()) and not mark.exists():
+        if output.exists() and any(output.iterdir()) and not marker.exists():
             raise InputError(f"'{output}' is neither empty nor a demo's folder. Choose another --output-dir.")
-        if mark.exists() and json.loads(mark.read_text())["seed"] != seed:
+        if marker.exists() and json.loads(marker.read_text())["seed"] != seed:
             raise InputError(f"'{output}' holds the demo of another seed. Choose another --output-dir.")
         output.mkdir(parents=True, exist_ok=True)
-        mark.write_text(json.dumps({"seed": seed}))
+        marker.write_text(json.dumps({"seed": seed}))
     except OSError as error:
         raise InputError(f"Can't write to the output folder '{output}': {error.strerror}.") from None
 
@@ -123,9 +152,13 @@ def _accuracy(folder: Path) -> float:
     return sum(verdict["reward"] for verdict in verdicts) / len(verdicts)
 
 
-def _attempts(folder: Path) -> list[Attempt]:
-    pairs = list(zip(read_folder(folder), read_verdicts(folder), strict=True))[:_SHOWN]
-    return [
-        ([tuple(image.codes.flatten().tolist()) for image in t.images], verdict["completion"].rpartition(IMAGE_MARK)[2])
-        for t, verdict in pairs
-    ]
+def _first_attempts(folder: Path) -> list[Attempt]:
+    """Returns the stored responses to the problems that the picture shows."""
+    samples = list(zip(read_folder(folder), read_verdicts(folder), strict=True))
+    attempts = []
+    for trajectory, verdict in samples[:_PROBLEMS_IN_PICTURE]:
+        # The demo's codec has one code for each cell, so an image's codes are the frame itself.
+        frames = [tuple(image.codes.flatten().tolist()) for image in trajectory.images]
+        answer = verdict["completion"].rpartition(IMAGE_MARK)[2]
+        attempts.append(Attempt(frames, answer))
+    return attempts

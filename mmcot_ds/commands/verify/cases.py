@@ -1,5 +1,6 @@
-"""The matrix of ways to execute one update."""
+"""The verifier's cases are the ways to execute an update, all of which must compute the same thing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -13,20 +14,24 @@ MODES = ("static-uncached", "static-cached", "dynamic-cached")
 
 @dataclass(frozen=True)
 class Case:
+    """One way to execute the job."""
+
     backend: str
     world_size: int
-    mode: str
+    mode: str  # the scheduling, and whether autocast is cached
     slots: int
     cuda_graphs: bool
-    threads: int | None  # on a CPU
-    ordered: bool = False  # whether it is several updates under the ordered sum
+    threads: int | None  # None on a GPU
+    ordered: bool = False  # whether the case runs several updates under the ordered sum
 
     @property
     def name(self) -> str:
-        return f"{self.backend}-x{self.world_size}-{self.mode}{'-ordered' * self.ordered}"
+        suffix = "-ordered" if self.ordered else ""
+        return f"{self.backend}-x{self.world_size}-{self.mode}{suffix}"
 
     @property
     def settings(self) -> dict[str, object]:
+        """The rollout settings that this case overrides."""
         scheduling, caching = self.mode.split("-")
         return {
             "rollout.scheduling": scheduling,
@@ -36,30 +41,55 @@ class Case:
         }
 
 
-def matrix(
+def build_cases(
     backends: Sequence[str], world_sizes: Sequence[int], modes: Sequence[str], rollout: RolloutConfig, on_gpu: bool
 ) -> list[Case]:
-    """Slots, graphs and threads vary along the way. They follow from the case alone, so a narrower run can reuse it."""
-    for flag, names, known in [("--backends", backends, BACKENDS), ("--modes", modes, MODES)]:
-        for name in names:
-            if name not in known:
-                raise InputError(f"{flag}: unknown value '{name}'. {suggest(name, known)}")
-    cases = []
-    for backend, world_size, mode in product(backends, world_sizes, modes):
-        most = min(rollout.slots, -(-rollout.prompts * rollout.samples // world_size))
-        turn = BACKENDS.index(backend) + world_size + MODES.index(mode)
-        # Dynamic scheduling gets the fewest slots: it departs from static only when sequences have to wait for one.
-        slots = max(1, most // (MODES.index(mode) + 1))
-        threads = None if on_gpu else 2 if world_size == 1 and turn % 2 else 1
-        cases.append(Case(backend, world_size, mode, slots, on_gpu and turn % 3 > 0, threads))
-    return cases
+    """Returns a case for every combination of a backend, a world size and a mode."""
+    _check_names("--backends", backends, BACKENDS)
+    _check_names("--modes", modes, MODES)
+    return [
+        _build_case(backend, world_size, mode, rollout, on_gpu)
+        for backend, world_size, mode in product(backends, world_sizes, modes)
+    ]
+
+
+def _check_names(flag: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{flag}: unknown value '{name}'. {suggest(name, known)}")
+
+
+def _build_case(backend: str, world_size: int, mode: str, rollout: RolloutConfig, on_gpu: bool) -> Case:
+    """Chooses the slots, CUDA graphs and CPU threads of a case, so that these vary from case to case too.
+
+    The choice does not depend on which other cases were asked for, so a run with other flags can reuse the result.
+    """
+    samples_per_rank = math.ceil(rollout.prompts * rollout.samples / world_size)
+    # Dynamic scheduling gets the fewest slots, because it differs from static only when sequences wait for a slot.
+    slots = max(1, min(rollout.slots, samples_per_rank) // (MODES.index(mode) + 1))
+    variant = BACKENDS.index(backend) + world_size + MODES.index(mode)
+    if on_gpu:
+        threads = None
+    elif world_size == 1 and variant % 2 == 1:
+        threads = 2
+    else:
+        threads = 1
+    return Case(
+        backend=backend,
+        world_size=world_size,
+        mode=mode,
+        slots=slots,
+        cuda_graphs=on_gpu and variant % 3 > 0,
+        threads=threads,
+    )
 
 
 def ordered_cases(cases: Sequence[Case]) -> list[Case]:
-    """One for each backend and world size, in a mode that changes from one to the next."""
+    """Returns the cases to run under the ordered sum: one for each backend and world size, with the modes in turn."""
     modes = list(dict.fromkeys(case.mode for case in cases))
-    return [
-        replace(case, ordered=True)
-        for case in cases
-        if case.mode == modes[(BACKENDS.index(case.backend) + case.world_size) % len(modes)]
-    ]
+    chosen = []
+    for case in cases:
+        variant = BACKENDS.index(case.backend) + case.world_size
+        if case.mode == modes[variant % len(modes)]:
+            chosen.append(replace(case, ordered=True))
+    return chosen

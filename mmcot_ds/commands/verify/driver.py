@@ -1,11 +1,9 @@
-"""Runs the reference and each case in processes of their own, reusing those already finished for the same inputs."""
+"""The verifier's top level sets up the job, compares every case with the reference, and writes the report."""
 
-import hashlib
 import json
-import logging
-import shutil
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,8 +13,9 @@ import torch
 
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.commands.verify import reward
-from mmcot_ds.commands.verify.cases import BACKENDS, MODES, Case, matrix, ordered_cases
-from mmcot_ds.commands.verify.compare import check, gradient_tolerance, load_result
+from mmcot_ds.commands.verify.case_runner import CaseRunner
+from mmcot_ds.commands.verify.cases import BACKENDS, MODES, Case, build_cases, ordered_cases
+from mmcot_ds.commands.verify.compare import compare_with_reference, gradient_tolerance, load_result
 from mmcot_ds.commands.verify.history import first_difference, run_history
 from mmcot_ds.commands.verify.table import print_report
 from mmcot_ds.commands.verify.workers import RESULT, run_case, run_reference
@@ -24,19 +23,26 @@ from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.context import choose_device
-from mmcot_ds.parallel.zero_config import ZERO, read_ds_config
-from mmcot_ds.run.job import Job, prepare_job
-from mmcot_ds.run.launcher import launch
-
-logger = logging.getLogger(__name__)
+from mmcot_ds.run.job import prepare_job
 
 _LIBRARIES = ("torch", "transformers", "deepspeed", "peft", "numpy")
-_DEFAULT_UPDATES = 3  # for a job that has the ordered sum on
-# One step on the backend's own reduction, whose gradient can be read back from AdamW's first moment.
-_RAW_GRADIENT = {
-    "trainer.ordered_sum": False, "trainer.steps_per_batch": 1, "trainer.passes": 1, "trainer.betas": [0, 0.999],
+_DEFAULT_ORDERED_UPDATES = 3  # for a job that has the ordered sum on
+
+# These settings replace the user's rewards with a hash of the sampled ids, which makes about half the samples correct.
+_HASHED_REWARD = {
+    "reward.functions": [f"{reward.__file__}:scrambled"],
+    "reward.weights": None,
+    "routing.threshold": 0.5,
+}
+# These settings give one optimizer step on the backend's own reduction. With beta1 at 0 and no clipping, AdamW's first
+# moment after that step is the gradient itself.
+_READABLE_GRADIENT = {
+    "trainer.ordered_sum": False,
+    "trainer.steps_per_batch": 1,
+    "trainer.passes": 1,
+    "trainer.betas": [0, 0.999],
     "trainer.max_grad_norm": 0,
-}  # fmt: skip
+}
 
 
 def verify(
@@ -47,145 +53,88 @@ def verify(
     modes: Sequence[str] | None = None,
     updates: int | None = None,
 ) -> bool:
-    """`updates` adds that many under the ordered sum, for each backend and world size."""
-    (output / "report.json").unlink(missing_ok=True)  # an earlier verdict must not outlive a failure to reach one
+    """Compares the job's first update under each case with a plain process, and returns whether they all agree.
+
+    With `updates`, it also compares that many updates under the ordered sum, for each backend and world size. The
+    report is printed, and written to report.json in `output`.
+    """
+    report_file = output / "report.json"
+    # If this run fails before it has a report, an earlier report must not pass for its result.
+    report_file.unlink(missing_ok=True)
     if config.uses("sft"):
-        raise InputError("The verifier compares samples, and SFT draws none. Give it a GRPO or OPD config.")
+        raise InputError("The verifier compares rollouts, and SFT has none. Give it a GRPO or OPD config.")
     device = choose_device(config.parallel)
-    sizes = _world_sizes(world_sizes, config, device)
-    cases = matrix(backends or BACKENDS, sizes, modes or MODES, config.rollout, device.type == "cuda")
-    updates = updates or (_DEFAULT_UPDATES if config.trainer.ordered_sum else None)
-    job = prepare_job(override(config, {"trainer.ordered_sum": updates is not None}), device, max(sizes))
-    # The user's rewards may be flaky, or leave no gradient.
-    rewards = {"reward.functions": [f"{reward.__file__}:scrambled"], "reward.weights": None, "routing.threshold": 0.5}
-    job = replace(job, config=override(job.config, rewards | {"data.eval": None}))
-    environment = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"}
-    environment |= {name: version(name) for name in _LIBRARIES}
+    world_sizes = _choose_world_sizes(world_sizes, config, device)
+    cases = build_cases(backends or BACKENDS, world_sizes, modes or MODES, config.rollout, device.type == "cuda")
+    if not updates and config.trainer.ordered_sum:
+        updates = _DEFAULT_ORDERED_UPDATES
+
+    job = prepare_job(override(config, {"trainer.ordered_sum": updates is not None}), device, max(world_sizes))
+    job = replace(job, config=override(job.config, _HASHED_REWARD | {"data.eval": None}))
+    environment = _describe_environment(device)
+
     report: dict[str, Any] = {"passed": False, **environment, "dtype": job.config.model.dtype}
-    report |= _one_update(_Runs(job, _RAW_GRADIENT, environment, output), cases)
+    report |= _compare_one_update(CaseRunner(job, _READABLE_GRADIENT, environment, output), cases)
+    results = report["cases"]
     if updates is not None:
-        report["ordered"] = _history(_Runs(job, {"run.updates": updates}, environment, output), ordered_cases(cases))
-    report["passed"] = all(case["passed"] for part in (report, report.get("ordered")) if part for case in part["cases"])
-    write_atomically(output / "report.json", json.dumps(report, indent=2))
+        runner = CaseRunner(job, {"run.updates": updates}, environment, output)
+        report["ordered"] = _compare_ordered_updates(runner, ordered_cases(cases))
+        results = results + report["ordered"]["cases"]
+    report["passed"] = all(result["passed"] for result in results)
+
+    write_atomically(report_file, json.dumps(report, indent=2))
     print_report(report)
-    print(f"The full report is in {output / 'report.json'}")
+    print(f"The full report is in {report_file}")
     return report["passed"]
 
 
-class _Runs:
-    """Runs the job, with some changes, in a plain process and under each case."""
-
-    def __init__(self, job: Job, changes: dict[str, Any], environment: dict[str, str], output: Path) -> None:
-        self.config, self._output = override(job.config, changes), output
-        self._inputs = _inputs_key(replace(job, config=self.config), environment)
-        self._threads = 1 if environment["device"] == "cpu" else None
-
-    def plain(self, name: str, worker: Callable[[Config, Path], None]) -> Path:
-        config = override(self.config, {"parallel.ds_config": None, "rollout.cuda_graphs": False})
-        folder = self._output / "cases" / name
-        if failure := _ensure(folder, self._inputs, partial(worker, config, folder), 1, self._threads):
-            raise InputError(f"The plain reference process failed. {failure}")
-        return folder
-
-    def each(
-        self, cases: list[Case], worker: Callable[[Config, Path], None], judge: Callable[[Case, Path], dict[str, Any]]
-    ) -> list[dict[str, Any]]:
-        results = []
-        for number, case in enumerate(cases, 1):
-            folder = self._output / "cases" / case.name
-            settings = case.settings | {"parallel.ds_config": _ds_config(case, self.config, self._output)}
-            logger.info("[%d/%d] %s", number, len(cases), case.name)
-            action = partial(worker, override(self.config, settings), folder)
-            failure = _ensure(folder, self._inputs, action, case.world_size, case.threads)
-            result = {"passed": False, "failures": [failure]} if failure else judge(case, folder)
-            results.append({"name": case.name, **asdict(case), **result})
-        return results
-
-
-def _one_update(runs: _Runs, cases: list[Case]) -> dict[str, Any]:
-    reference = runs.plain("reference", run_reference)
+def _compare_one_update(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]:
+    """Compares the samples and the gradient of the first update, and returns that part of the report."""
+    reference = runner.run_reference("reference", run_reference)
     expected = load_result(reference)
-    if not 0 < expected["grad_norm"] < float("inf"):
+    if not 0 < expected["grad_norm"] < math.inf:
         raise InputError(
             f"The reference gradient has the norm {expected['grad_norm']}, so there is nothing to compare. "
-            "GRPO needs groups of samples that differ, and OPD a teacher that differs from the student and, under "
+            "GRPO needs groups whose samples differ. OPD needs a teacher that differs from the student and, under "
             "routing by verdict, samples that are not truncated."
         )
 
-    def judge(case: Case, folder: Path) -> dict[str, Any]:
-        return check(folder, reference, gradient_tolerance(runs.config.model.dtype, case))
+    def compare(case: Case, folder: Path) -> dict[str, Any]:
+        return compare_with_reference(folder, reference, gradient_tolerance(runner.config.model.dtype, case))
 
-    return {"reference": expected, "cases": runs.each(cases, partial(run_case, reference), judge)}
+    return {"reference": expected, "cases": runner.run_cases(cases, partial(run_case, reference), compare)}
 
 
-def _history(runs: _Runs, cases: list[Case]) -> dict[str, Any]:
-    expected = json.loads((runs.plain("reference-ordered", partial(run_history, plain=True)) / RESULT).read_text())
+def _compare_ordered_updates(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]:
+    """Compares the state after each update under the ordered sum, and returns that part of the report."""
+    reference = runner.run_reference("reference-ordered", partial(run_history, plain=True))
+    expected = json.loads((reference / RESULT).read_text())
+    # The hashes of every tensor after every update are too many for the report, so they are taken out of each result.
+    expected_updates = expected.pop("updates")
 
-    def judge(case: Case, folder: Path) -> dict[str, Any]:
+    def compare(case: Case, folder: Path) -> dict[str, Any]:
         result = json.loads((folder / RESULT).read_text())
-        failure = first_difference(expected["updates"], result.pop("updates"))
+        failure = first_difference(expected_updates, result.pop("updates"))
         return result | {"passed": failure is None, "failures": [failure] if failure else []}
 
-    results = runs.each(cases, run_history, judge)
-    return {"updates": len(expected.pop("updates")), "reference": expected, "cases": results}
+    results = runner.run_cases(cases, run_history, compare)
+    return {"updates": len(expected_updates), "reference": expected, "cases": results}
 
 
-def _world_sizes(asked: Sequence[int] | None, config: Config, device: torch.device) -> Sequence[int]:
+def _choose_world_sizes(requested: Sequence[int] | None, config: Config, device: torch.device) -> Sequence[int]:
+    """Returns the requested world sizes, or by default 1, 2 and 3 as far as there are GPUs for them."""
     if device.type == "cpu" or config.parallel.allow_shared_gpu:
-        return asked or (1, 2, 3)
+        return requested or (1, 2, 3)
     gpus = torch.cuda.device_count()
-    if asked and max(asked) > gpus:
+    if requested and max(requested) > gpus:
         raise InputError(
-            f"--world-sizes asks for {max(asked)} ranks on {gpus} GPU(s). Set parallel.allow_shared_gpu=true to share."
+            f"--world-sizes asks for {max(requested)} ranks, but there are {gpus} GPU(s). "
+            "Set parallel.allow_shared_gpu=true to let ranks share a GPU."
         )
-    return asked or range(1, min(gpus, 3) + 1)
+    return requested or range(1, min(gpus, 3) + 1)
 
 
-def _ds_config(case: Case, config: Config, output: Path) -> str | None:
-    """The user's file for its own stage, and the defaults for the others."""
-    if case.backend == "fsdp2":
-        return None
-    stage, given = int(case.backend[-1]), config.parallel.ds_config
-    settings = {} if given is None else read_ds_config(given)
-    if settings.get(ZERO + "stage") != stage:
-        settings = {ZERO + "stage": stage}
-    # These restate settings that the verifier changes. They have been checked against the user's values already.
-    restated = ("gradient_clipping", "optimizer.params.betas", "scheduler.params.total_num_steps", "train_batch_size")
-    kept = {key: value for key, value in settings.items() if key not in restated}
-    path = output / "cases" / f"{case.backend}.json"
-    write_atomically(path, json.dumps(kept))
-    return str(path)
-
-
-def _inputs_key(job: Job, environment: dict[str, str]) -> str:
-    """Covers the config, the data, the model files, the libraries and our own source."""
-    config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
-    ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
-    folders = {s.family.weight_files(s.files)[0].parent for s in (job.student, job.teacher) if s is not None}
-    files = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    inputs = [config, ds_config, job.train.packed.folder.name, stamps, environment]
-    sha = hashlib.sha256(json.dumps(inputs).encode())
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
-        sha.update(path.read_bytes())
-    return sha.hexdigest()
-
-
-def _ensure(folder: Path, inputs: str, action: Callable[[], None], world_size: int, threads: int | None) -> str | None:
-    """Runs the action unless its result is there. Returns what went wrong, if anything did."""
-    stamp, log = folder / "inputs.sha256", folder / "log.txt"
-    if (folder / RESULT).exists() and stamp.exists() and stamp.read_text() == inputs:
-        logger.info("  reusing %s", folder)
-        return None
-    if stamp.exists():
-        shutil.rmtree(folder)
-    elif folder.exists() and any(folder.iterdir()):
-        raise InputError(f"'{folder}' holds files that the verifier didn't write. Choose another --output-dir.")
-    folder.mkdir(parents=True, exist_ok=True)
-    stamp.write_text(inputs)
-    status = launch(action, world_size, environment={"OMP_NUM_THREADS": str(threads)} if threads else {}, log=log)
-    if status == 0:
-        return None
-    (folder / RESULT).unlink(missing_ok=True)
-    tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:]) if log.exists() else ""
-    return f"It exited with status {status}. The end of {log}:\n{tail}"
+def _describe_environment(device: torch.device) -> dict[str, str]:
+    """Returns the kind of device and the library versions, which are what the promised bits depend on."""
+    device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    return {"device": device_name} | {library: version(library) for library in _LIBRARIES}

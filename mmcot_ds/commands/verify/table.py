@@ -1,4 +1,4 @@
-"""The verifier's report, for the terminal."""
+"""Prints the verifier's report as tables in the terminal."""
 
 from itertools import groupby
 from typing import Any
@@ -7,47 +7,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_RUNS_SHOWN = 5
-_WIDTH = 180  # whatever the terminal's: squeezed columns would cut the ends off hashes and figures
-
-
-def _producers(ranks: list[int]) -> str:
-    """Such as "0x8 1x8": rank 0 sampled the first eight trajectories, and rank 1 the next."""
-    runs = [f"{rank}x{len(list(run))}" for rank, run in groupby(ranks)]
-    return " ".join(runs[:_RUNS_SHOWN]) + (f" +{len(runs) - _RUNS_SHOWN}" if len(runs) > _RUNS_SHOWN else "")
+_MAX_RANK_RUNS = 5  # in the column "sampled by rank"
+# The width is fixed, because squeezing the columns into a narrow terminal would cut the ends off hashes and figures.
+_WIDTH = 180
 
 
 def print_report(report: dict[str, Any]) -> None:
-    varied = "graphs" if report["device"] != "cpu" else "threads"
-    headings = (
-        "case",
-        "slots",
-        varied,
-        "sampled by rank",
-        "images",
-        "SHA-256",
-        "gap",
-        "grad error",
-        "seconds",
-        "peak GiB",
-        "",
-    )
-    table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    reference = report["reference"]
-    table.add_row("plain process", "", "", "", "", reference["sha256"][:12], "", "", *_cost(reference), "")
-    for case in report["cases"]:
-        setting = ("on" if case["cuda_graphs"] else "off") if varied == "graphs" else str(case["threads"])
-        figures = [""] * 7
-        if "sha256" in case:
-            errors = [f"{case['logprob_gap']:.2g}", f"{case['gradient_error']:.1e}"]
-            images = ",".join(map(str, case["images_trained"]))
-            figures = [_producers(case["producers"]), images, case["sha256"][:12], *errors, *_cost(case)]
-        table.add_row(case["name"], str(case["slots"]), setting, *figures, "ok" if case["passed"] else "FAILED")
-    Console(width=_WIDTH, highlight=False, markup=False).print(table)
+    """Prints a table of the cases, then each failure, and last whether the verifier passed."""
+    _print_table(_one_update_table(report))
     cases = report["cases"]
-    if ordered := report.get("ordered"):
-        _print_ordered(ordered)
-        cases = cases + ordered["cases"]
+    if "ordered" in report:
+        _print_table(_ordered_sum_table(report["ordered"]))
+        cases = cases + report["ordered"]["cases"]
     for case in cases:
         for failure in case["failures"]:
             print(f"FAILED {case['name']}: {failure}")
@@ -55,15 +26,70 @@ def print_report(report: dict[str, Any]) -> None:
     print(f"{'PASSED' if report['passed'] else 'FAILED'}: {agreeing} of {len(cases)} cases agree.")
 
 
-def _print_ordered(part: dict[str, Any]) -> None:
-    headings = (f"{part['updates']} update(s) under the ordered sum", "SHA-256", "seconds", "peak GiB", "")
-    table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
-    table.add_row("plain process", part["reference"]["sha256"][:12], *_cost(part["reference"]), "")
-    for case in part["cases"]:
-        figures = [case["sha256"][:12], *_cost(case)] if "sha256" in case else [""] * 3
-        table.add_row(case["name"], *figures, "ok" if case["passed"] else "FAILED")
+def _one_update_table(report: dict[str, Any]) -> Table:
+    on_gpu = report["device"] != "cpu"
+    setting_headings = ["slots", "graphs" if on_gpu else "threads"]
+    figure_headings = ["sampled by rank", "images", "SHA-256", "gap", "grad error", "seconds", "peak GiB"]
+    table = _new_table("case", *setting_headings, *figure_headings, "")
+    reference = report["reference"]
+    table.add_row("plain process", "", "", "", "", _short_hash(reference), "", "", *_cost(reference), "")
+    for case in report["cases"]:
+        graphs = "on" if case["cuda_graphs"] else "off"
+        settings = [str(case["slots"]), graphs if on_gpu else str(case["threads"])]
+        if _has_figures(case):
+            figures = [
+                _format_producers(case["producers"]),
+                ",".join(map(str, case["images_trained"])),
+                _short_hash(case),
+                f"{case['logprob_gap']:.2g}",
+                f"{case['gradient_error']:.1e}",
+                *_cost(case),
+            ]
+        else:
+            figures = [""] * len(figure_headings)
+        table.add_row(case["name"], *settings, *figures, _status(case))
+    return table
+
+
+def _ordered_sum_table(ordered: dict[str, Any]) -> Table:
+    figure_headings = ["SHA-256", "seconds", "peak GiB"]
+    table = _new_table(f"{ordered['updates']} update(s) under the ordered sum", *figure_headings, "")
+    table.add_row("plain process", _short_hash(ordered["reference"]), *_cost(ordered["reference"]), "")
+    for case in ordered["cases"]:
+        figures = [_short_hash(case), *_cost(case)] if _has_figures(case) else [""] * len(figure_headings)
+        table.add_row(case["name"], *figures, _status(case))
+    return table
+
+
+def _new_table(*headings: str) -> Table:
+    return Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
+
+
+def _print_table(table: Table) -> None:
     Console(width=_WIDTH, highlight=False, markup=False).print(table)
+
+
+def _has_figures(case: dict[str, Any]) -> bool:
+    """Returns False for a case that crashed."""
+    return "sha256" in case
+
+
+def _format_producers(ranks: list[int]) -> str:
+    """Says which rank sampled each trajectory. In "0x8 1x8", rank 0 sampled the first eight and rank 1 the next."""
+    runs = [f"{rank}x{len(list(run))}" for rank, run in groupby(ranks)]
+    shown = runs[:_MAX_RANK_RUNS]
+    if len(runs) > _MAX_RANK_RUNS:
+        shown.append(f"+{len(runs) - _MAX_RANK_RUNS}")
+    return " ".join(shown)
+
+
+def _short_hash(result: dict[str, Any]) -> str:
+    return result["sha256"][:12]
 
 
 def _cost(result: dict[str, Any]) -> list[str]:
     return [f"{result['seconds']:.1f}", f"{result['peak_memory_gib']:.2f}"]
+
+
+def _status(case: dict[str, Any]) -> str:
+    return "ok" if case["passed"] else "FAILED"
