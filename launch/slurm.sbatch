@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# From the checkout, with its environment active:
+# Trains on several nodes under Slurm. Submit it from the checkout, with the project's environment active:
 #   sbatch launch/slurm.sbatch --ds_config ds_configs/zero3.json --config my.yaml --output-dir /shared/runs/mine
 #SBATCH --job-name=mmcot-ds
 #SBATCH --nodes=2
@@ -9,7 +9,8 @@
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Ten minutes before the limit, every rank is asked to save and stop. Allow for one update and one checkpoint.
+# Ten minutes before the time limit, Slurm asks every rank to save and stop.
+# Raise the 600 seconds if one update and one checkpoint take longer than that.
 #SBATCH --signal=USR1@600
 set -euo pipefail
 

@@ -1,3 +1,4 @@
+# Trains a tiny BAGEL by GRPO to generate redder images. Write the model first, with make_model.py.
 run:
   updates: 40
 model:

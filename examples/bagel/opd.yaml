@@ -1,3 +1,4 @@
+# Distils one tiny BAGEL into another, in text and in images. Write both models first, with make_model.py.
 run:
   updates: 40
 model:

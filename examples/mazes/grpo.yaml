@@ -1,8 +1,9 @@
-# For the mazes of VSP (UCSB-NLP-Chang/Visual-Spatial-Planning), as rows with a prompt, an image and a map.
+# Trains a vision-language model by GRPO on the mazes of VSP (UCSB-NLP-Chang/Visual-Spatial-Planning).
+# Each row of mazes.jsonl has a prompt, an image and a map.
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct
   vision:
-    split_images: false  # 64 tokens for a picture, where 17 tiles would take over a thousand
+    split_images: false  # An image then takes 64 tokens. Split into 17 tiles, it would take over a thousand.
 data:
   train: mazes.jsonl
 reward:

@@ -1,3 +1,4 @@
+# Teaches multiplication by GRPO. Write the data first, with make_data.py.
 run:
   updates: 100
 model:

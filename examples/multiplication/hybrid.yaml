@@ -1,3 +1,5 @@
+# Teaches multiplication by privileged distillation on the wrong samples, and by GRPO on the correct and invalid
+# ones. Write the data first, with make_data.py.
 run:
   updates: 40
 model:

@@ -1,4 +1,7 @@
-"""Writes the multiplication task, a in 13..99 times b in 3..9, as train.jsonl and 200 held-out rows in eval.jsonl."""
+"""Writes the multiplication task as train.jsonl, and 200 held-out rows as eval.jsonl.
+
+Each problem multiplies a number from 13 to 99 by a number from 3 to 9.
+"""
 
 import argparse
 import json
@@ -24,8 +27,8 @@ def main() -> None:
     ]
     random.Random(0).shuffle(rows)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, part in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    for name, split in {"eval": rows[:HELD_OUT], "train": rows[HELD_OUT:]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in split))
 
 
 if __name__ == "__main__":

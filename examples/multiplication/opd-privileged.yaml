@@ -1,3 +1,5 @@
+# Teaches multiplication by on-policy distillation from the model itself, which gets privileged context for the
+# wrong samples. Write the data first, with make_data.py.
 run:
   updates: 40
 model:

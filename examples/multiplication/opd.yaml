@@ -1,3 +1,4 @@
+# Teaches multiplication by on-policy distillation from a larger model. Write the data first, with make_data.py.
 run:
   updates: 20
 model:
@@ -11,7 +12,7 @@ data:
 loss:
   opd/all/text: 1.0
 reward:
-  functions: [final_number]  # only measured: OPD doesn't train on it
+  functions: [final_number]  # This reward is only measured. OPD doesn't train on it.
 rollout:
   max_text_tokens: 16
 trainer:
