@@ -1,4 +1,7 @@
-"""The CPU kernels, built from the torch operations that give an element the same bits wherever it stands."""
+"""The CPU kernels, built from torch operations whose result for an element does not depend on its position.
+
+`ops` documents the arguments of each kernel.
+"""
 
 from typing import Any
 
@@ -12,62 +15,74 @@ from mmcot_ds.kernels.memory import aligned
 __all__ = ["attention", "log_softmax", "matmul", "rms_norm", "rotate", "rotate_into", "swiglu"]
 
 TILE_ROWS = 32
+VECTOR_WIDTH = 16
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    """BLAS chooses its order of summation by shape, so it is only ever shown one number of rows.
+    """Returns x weight^T, plus the bias and the residual if they are given.
 
-    Columns are padded to whole vectors, because MKL's code for a ragged edge depends on the row and the thread count.
+    BLAS chooses its order of summation by the shape of a product, so every call to BLAS has `TILE_ROWS` rows.
+    The columns are padded to whole vectors, because MKL's code for a ragged edge depends on the row and on the thread
+    count.
     """
-    columns = len(weight)
-    weight = F.pad(weight, (0, 0, 0, -columns % 16)) if columns % 16 else aligned(weight)
-    tiles = F.pad(x, (0, 0, 0, -len(x) % TILE_ROWS)).split(TILE_ROWS)
-    out = x.new_empty(len(tiles) * TILE_ROWS, len(weight))
-    for tile, result in zip(tiles, out.split(TILE_ROWS), strict=True):
-        torch.mm(tile, weight.T, out=result)
-    out = out[: len(x), :columns]
+    out_features = len(weight)
+    padding = -out_features % VECTOR_WIDTH
+    weight = F.pad(weight, (0, 0, 0, padding)) if padding else aligned(weight)
+    x_tiles = F.pad(x, (0, 0, 0, -len(x) % TILE_ROWS)).split(TILE_ROWS)
+    out = x.new_empty(len(x_tiles) * TILE_ROWS, len(weight))
+    for x_tile, out_tile in zip(x_tiles, out.split(TILE_ROWS), strict=True):
+        torch.mm(x_tile, weight.T, out=out_tile)
+    out = out[: len(x), :out_features]
     out = out.contiguous() if bias is None else out + bias
     return out if residual is None else residual + out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * weight.float()).to(x.dtype)
+    x_float = x.float()
+    inverse_rms = torch.rsqrt((x_float * x_float).mean(-1, keepdim=True) + eps)
+    return (x_float * inverse_rms * weight.float()).to(x.dtype)
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _apply_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates each pair (i, i + dim / 2) of x [tokens, heads, dim], in float32."""
     first, second = x.float().chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    return _turned(q, cos, sin), _turned(k, cos, sin)
+    return _apply_rotary(q, cos, sin), _apply_rotary(k, cos, sin)
 
 
 def rotate_into(
     q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, rows: Tensor
 ) -> Tensor:
-    keys.index_copy_(0, rows, _turned(k, cos, sin))
+    keys.index_copy_(0, rows, _apply_rotary(k, cos, sin))
     values.index_copy_(0, rows, v)
-    return _turned(q, cos, sin)
+    return _apply_rotary(q, cos, sin)
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        wide = gate.float()
-        # torch's own silu and sigmoid round differently in a loop's vector body and its scalar tail; exp doesn't.
-        return (wide / (-wide).exp_().add_(1)).mul_(up).to(gate.dtype)
+        gate_float = gate.float()
+        # SiLU is written with exp, because torch's silu and sigmoid round differently in the vectorised body of a loop
+        # and in its scalar tail. exp gives the same bits in both.
+        silu = gate_float / (-gate_float).exp_().add_(1)
+        return silu.mul_(up).to(gate.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        wide, grad = gate.float(), grad.float()
-        sigmoid = (-wide).exp_().add_(1).reciprocal_()
-        silu = wide * sigmoid
-        return (grad * up * (sigmoid + silu * (1 - sigmoid))).to(gate.dtype), (grad * silu).to(up.dtype)
+        gate_float = gate.float()
+        grad = grad.float()
+        sigmoid = (-gate_float).exp_().add_(1).reciprocal_()
+        silu = gate_float * sigmoid
+        gate_grad = (grad * up * (sigmoid + silu * (1 - sigmoid))).to(gate.dtype)
+        up_grad = (grad * silu).to(up.dtype)
+        return gate_grad, up_grad
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Which keys each query attends to."""
+"""Describes which keys each query attends to, in the one form that both decoding and training use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,35 +11,39 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class AttentionLayout:
-    """Each sequence owns a run of queries and a table of rows in the key pool; each query sees a prefix of that table.
+    """Maps packed queries to the keys that they attend to.
 
-    Tables may name the same rows, which is how a group shares its prompt. Kernels walk a table in tiles counted from
-    its start, so a query's result doesn't depend on where its keys lie, or on whether it is decoded or trained on.
+    Keys and values lie in pools, in any order. Each sequence has a run of consecutive queries, and a table that lists
+    the pool rows of its keys, like a block table with blocks of one token. Each query attends to a prefix of its
+    sequence's table. Several tables may list the same rows, which is how a group shares its prompt.
+
+    The kernels walk a table in tiles counted from its start. So a query's result does not depend on where its keys lie
+    in the pool, or on whether the query is being decoded or trained on.
     """
 
     query_starts: Tensor  # [sequences + 1] int32: sequence s has queries query_starts[s]:query_starts[s + 1]
     table_starts: Tensor  # [sequences] int32: where each sequence's table begins in `tables`
     tables: Tensor  # [entries] int32: rows of the key pool
-    last_visible: Tensor  # [queries] int32: the last entry of its table that each query sees
-    max_queries: int  # in one sequence
-    max_keys: int  # in one table
-    derived: dict[Any, Any]  # index arithmetic that a kernel works out once and keeps for the other layers
+    last_visible: Tensor  # [queries] int32: the last entry of its table that each query attends to
+    max_queries: int  # the most queries in one sequence
+    max_keys: int  # the most entries in one table
+    derived: dict[Any, Any]  # a cache for indices that a kernel computes in the first layer and reuses in the others
 
     @classmethod
     def causal(
         cls, tables: Sequence[Tensor], queries: Sequence[int], device: torch.device, ahead: Tensor | int = 0
     ) -> "AttentionLayout":
-        """Sequence s has `queries[s]` queries, which stand at the last entries of `tables[s]`.
+        """Returns a causal layout in which the queries of sequence s are the last `queries[s]` entries of `tables[s]`.
 
-        `ahead` is how many entries beyond its own each query sees.
+        Each query also attends to the `ahead` entries after its own. A tensor gives that number for each query.
         """
         lengths = [len(table) for table in tables]
-        last_visible = [torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True)]
+        positions = [torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True)]
         return cls(
             query_starts=torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
             table_starts=torch.tensor([0, *accumulate(lengths[:-1])], dtype=torch.int32, device=device),
             tables=torch.cat(list(tables)).to(device, torch.int32),
-            last_visible=(torch.cat(last_visible) + ahead).to(device, torch.int32),
+            last_visible=(torch.cat(positions) + ahead).to(device, torch.int32),
             max_queries=max(queries),
             max_keys=max(lengths),
             derived={},
@@ -47,7 +51,15 @@ class AttentionLayout:
 
     @classmethod
     def full(cls, length: int, device: torch.device) -> "AttentionLayout":
-        """One sequence, in which every query sees every key."""
-        entries = torch.arange(length, dtype=torch.int32, device=device)
-        bounds = torch.arange(2, dtype=torch.int32, device=device) * length
-        return cls(bounds, bounds[:1], entries, torch.full_like(entries, length - 1), length, length, {})
+        """Returns the layout of one sequence in which every query attends to every key."""
+        table = torch.arange(length, dtype=torch.int32, device=device)
+        query_starts = torch.arange(2, dtype=torch.int32, device=device) * length
+        return cls(
+            query_starts=query_starts,
+            table_starts=query_starts[:1],
+            tables=table,
+            last_visible=torch.full_like(table, length - 1),
+            max_queries=length,
+            max_keys=length,
+            derived={},
+        )

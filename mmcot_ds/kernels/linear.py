@@ -1,4 +1,4 @@
-"""The weights of a linear layer, as the kernels take them."""
+"""Holds the weights of a linear layer in the form that the kernels take."""
 
 from typing import NamedTuple
 
@@ -7,19 +7,21 @@ from torch import Tensor
 
 
 class Linear(NamedTuple):
-    """x weight^T + bias and, with a LoRA adapter, + scale (x a^T) b^T."""
+    """The weights of a layer that computes x weight^T + bias. A LoRA adapter adds scale (x a^T) b^T to that."""
 
     weight: Tensor  # [out, in]
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # [out]
     a: Tensor | None = None  # [rank, in]
     b: Tensor | None = None  # [out, rank]
     scale: float = 1.0
 
     def to(self, dtype: torch.dtype) -> "Linear":
-        bias, a, b = (None if part is None else part.to(dtype) for part in (self.bias, self.a, self.b))
-        return Linear(self.weight.to(dtype), bias, a, b, self.scale)
+        bias, a, b = (None if tensor is None else tensor.to(dtype) for tensor in (self.bias, self.a, self.b))
+        return Linear(weight=self.weight.to(dtype), bias=bias, a=a, b=b, scale=self.scale)
 
     @property
     def kind(self) -> tuple[bool, int, float]:
-        """Linears of one kind can share a launch."""
-        return self.bias is not None, 0 if self.a is None else self.a.shape[0], self.scale
+        """Returns (has a bias, LoRA rank, LoRA scale). Linears of the same kind can share one kernel launch."""
+        has_bias = self.bias is not None
+        rank = 0 if self.a is None else self.a.shape[0]
+        return has_bias, rank, self.scale

@@ -1,14 +1,16 @@
-"""Memory layout that the kernels rely on."""
+"""Gives tensors the memory layout that the kernels rely on."""
 
 import torch
 from torch import Tensor
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """The tensor, contiguous and aligned as a fresh one would be, copied only if need be.
+    """Returns the tensor contiguous and aligned like a newly allocated one, copying it only if necessary.
 
-    Backends pack parameters into flat buffers at any offset, and both BLAS and Triton choose their code by alignment.
+    ZeRO and FSDP2 pack parameters into flat buffers at any offset. Both BLAS and Triton choose their code by the
+    alignment of their operands, so without the copy a result could depend on where a weight lies.
     """
-    if tensor.is_contiguous() and tensor.data_ptr() % (16 if tensor.is_cuda else 64) == 0:
+    alignment = 16 if tensor.is_cuda else 64  # bytes
+    if tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

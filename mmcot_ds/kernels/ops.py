@@ -1,8 +1,10 @@
-"""The differentiable operations that models are built from.
+"""The differentiable, batch-invariant operations that models are built from.
 
-Weights are cast to the activations' dtype where they are used. For weights that already have it, as in training and
-under cached autocast, that is free. What a GPU fuses has the bits of its parts, which a CPU runs in turn. The exception
-is a linear with an adapter, which a GPU rounds once and never runs in parts.
+Each operation casts its weights to the dtype of the activations. The cast is free if the weights already have that
+dtype, as they do in training and under cached autocast.
+
+A GPU fuses some operations that a CPU runs one after another. A fused kernel gives the same bits as its parts would on
+that GPU. The exception is a linear layer with a LoRA adapter, which a GPU rounds once and never runs in parts.
 """
 
 from types import ModuleType
@@ -19,6 +21,7 @@ from mmcot_ds.kernels.memory import aligned
 
 
 def kernels_for(x: Tensor) -> ModuleType:
+    """Returns the module that holds the kernels for the device of `x`. Triton is imported only for a GPU."""
     if x.is_cuda:
         from mmcot_ds.kernels import cuda
 
@@ -27,83 +30,100 @@ def kernels_for(x: Tensor) -> ModuleType:
 
 
 def fuses(x: Tensor) -> bool:
+    """Returns whether the device of `x` has fused kernels."""
     return kernels_for(x) is not cpu
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        # Only the weight's gradient reads the input, so a frozen layer does not save it.
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         return kernels_for(x).matmul(x, weight, bias, residual)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias, for_residual = ctx.needs_input_grad
-        x_grad = grad @ aligned(weight) if for_x else None
-        weight_grad, bias_grad = grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
-        return x_grad, weight_grad, bias_grad, grad if for_residual else None
+        needs_x_grad, needs_weight_grad, needs_bias_grad, needs_residual_grad = ctx.needs_input_grad
+        x_grad = grad @ aligned(weight) if needs_x_grad else None
+        weight_grad = grad.T @ x if needs_weight_grad else None
+        bias_grad = grad.sum(0) if needs_bias_grad else None
+        residual_grad = grad if needs_residual_grad else None
+        return x_grad, weight_grad, bias_grad, residual_grad
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[rows, in] x [out, in] -> [rows, out]."""
-    return _Linear.apply(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype), None)
+    """Returns x weight^T + bias as [rows, out], for x [rows, in] and weight [out, in]."""
+    weight = weight.to(x.dtype)
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    return _Linear.apply(x, weight, bias, None)
 
 
 def project(x: Tensor, weights: Linear, residual: Tensor | None = None) -> Tensor:
-    """A linear that may have an adapter, added to the residual."""
+    """Applies a linear layer, which may have a LoRA adapter, and adds the result to `residual` if that is given."""
     weights = weights.to(x.dtype)
     if weights.a is None or weights.b is None:
         return _Linear.apply(x, weights.weight, weights.bias, residual)
     if fuses(x):
         return kernels_for(x).linears(x, [weights], residual)[0]
-    out = linear(x, weights.weight, weights.bias) + linear(linear(x, weights.a), weights.b) * weights.scale
+    base_out = linear(x, weights.weight, weights.bias)
+    lora_out = linear(linear(x, weights.a), weights.b) * weights.scale
+    out = base_out + lora_out
     return out if residual is None else residual + out
 
 
 def qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> tuple[Tensor, ...]:
-    """`k` and `v` are equally wide."""
+    """Returns the query, key and value projections of `x`. The outputs of `k` and `v` must be equally wide."""
     if fuses(x) and q.kind == k.kind == v.kind:
-        return kernels_for(x).linears(x, [each.to(x.dtype) for each in (q, k, v)])
+        return kernels_for(x).linears(x, [weights.to(x.dtype) for weights in (q, k, v)])
     return project(x, q), project(x, k), project(x, v)
 
 
 def add_mlp(residual: Tensor, x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
+    """Returns residual + down(silu(gate(x)) * up(x))."""
     if fuses(x) and gate.kind == up.kind and gate.bias is None:
         return kernels_for(x).add_mlp(residual, x, gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype))
-    return project(swiglu(project(x, gate), project(x, up)), down, residual)
+    activation = swiglu(project(x, gate), project(x, up))
+    return project(activation, down, residual)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalises the last dimension in float32, and rounds once."""
+    """Applies RMS norm to the last dimension. It computes in float32 and rounds once."""
     return kernels_for(x).rms_norm(x, weight.to(x.dtype), eps)
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Rotary embedding of q and k [tokens, heads, dim], by cos and sin [tokens, dim / 2] in float32."""
+    """Applies the rotary embedding to q and k [tokens, heads, dim]. `cos` and `sin` are float32 [tokens, dim / 2]."""
     return kernels_for(q).rotate(q, k, cos, sin)
 
 
 def rotate_into(
     q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, rows: Tensor
 ) -> Tensor:
-    """Likewise, without a gradient. Returns q, and writes k and v to those rows of the pools."""
+    """Applies the rotary embedding as `rotate` does, and fills the KV cache in the same pass. It has no gradient.
+
+    Returns the rotated q. The rotated k and the unchanged v are written to `rows` of the pools `keys` and `values`.
+    """
     return kernels_for(q).rotate_into(q, k, v, cos, sin, keys, values, rows)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up."""
+    """Returns silu(gate) * up."""
     return kernels_for(gate).swiglu(gate, up)
 
 
 def gelu(x: Tensor) -> Tensor:
-    """In its exact form, and spelt out because torch's own rounds an element by its place in a CPU's loop."""
-    wide = x.float()
-    return (wide * 0.5 * (torch.erf(wide * 0.5**0.5) + 1)).to(x.dtype)
+    """Returns the exact (erf) form of GELU.
+
+    The formula is written out because torch's GELU rounds an element according to its position in a CPU's loop.
+    """
+    x_float = x.float()
+    return (x_float * 0.5 * (torch.erf(x_float * 0.5**0.5) + 1)).to(x.dtype)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
-    """q [queries, heads, dim] over the pools k and v [rows, key heads, dim]."""
+    """Returns the attention of q [queries, heads, dim] over the pools k and v [pool rows, key heads, dim]."""
     return kernels_for(q).attention(q, k, v, layout)
 
 
@@ -112,7 +132,9 @@ class _LogSoftmax(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
         log_probs = kernels_for(logits).log_softmax(logits, vocabulary, temperature)
         ctx.save_for_backward(log_probs)
-        ctx.temperature, ctx.dtype, ctx.masked = temperature, logits.dtype, logits.shape[1] - vocabulary
+        ctx.temperature = temperature
+        ctx.logits_dtype = logits.dtype
+        ctx.unused_logits = logits.shape[1] - vocabulary
         return log_probs
 
     @staticmethod
@@ -121,9 +143,12 @@ class _LogSoftmax(torch.autograd.Function):
         grad = torch.addcmul(grad, log_probs.exp(), grad.sum(-1, keepdim=True), value=-1)
         if ctx.temperature != 1:
             grad /= ctx.temperature
-        return F.pad(grad.to(ctx.dtype), (0, ctx.masked)), None, None
+        return F.pad(grad.to(ctx.logits_dtype), (0, ctx.unused_logits)), None, None
 
 
 def log_softmax(logits: Tensor, vocabulary: int, temperature: float = 1.0) -> Tensor:
-    """[rows, head rows] -> [rows, vocabulary] in float32. Head rows beyond the vocabulary get no probability."""
+    """Returns float32 log-probs [rows, vocabulary] for logits [rows, head rows].
+
+    A model's head may have more rows than its vocabulary has tokens. Those extra logits get no probability.
+    """
     return _LogSoftmax.apply(logits, vocabulary, temperature)

@@ -1,4 +1,4 @@
-"""A start-up check that the kernels are batch-invariant on this machine, at the shapes of this model."""
+"""Checks at start-up that the kernels are batch-invariant on this machine, at the shapes of this model."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,120 +15,185 @@ from mmcot_ds.kernels.linear import Linear
 
 logger = logging.getLogger(__name__)
 
-# The last count is the whole batch. On a GPU, the counts reach each of the matmul's tiles.
+# The last count is the size of the whole batch, and the others are the sizes of its parts. The counts for a GPU are
+# chosen to reach each of the matmul's tile shapes.
 ROW_COUNTS = {"cuda": (1, 100, 200, 400, 900, 1500), "cpu": (1, 35)}
-SEQUENCES = {"cuda": 2200, "cpu": 150}  # longer than two of attention's segments, or tiles
+# The sequence is longer than two of attention's segments on a GPU, and longer than two of its key tiles on a CPU.
+SEQUENCE_LENGTH = {"cuda": 2200, "cpu": 150}
 
 
 @dataclass(frozen=True)
 class KernelShapes:
-    linears: frozenset[tuple[int, int]]  # (out, in)
-    norms: frozenset[int]
+    """The sizes at which a model calls the kernels."""
+
+    linears: frozenset[tuple[int, int]]  # (out features, in features) of every linear layer
+    norms: frozenset[int]  # the width of every RMS norm
     layers: int
     hidden: int
     intermediate: int
     heads: int
     key_heads: int
     head_dim: int
-    head_rows: int
+    head_rows: int  # the rows of the text head, which may be more than the vocabulary
     vocabulary: int
-    code_size: int  # 0 for a model that doesn't draw
-    rank: int = 0  # of its adapters
+    code_size: int  # the size of the image codebook, or 0 if the model generates no image codes
+    rank: int = 0  # the LoRA rank, or 0 without adapters
 
 
 class InvarianceError(RuntimeError):
-    pass
+    """Raised when a kernel's result for a row depends on the other rows in the batch."""
 
 
 @dataclass(frozen=True)
 class _Probe:
+    """One kernel with fixed inputs. Each of its `parts`, run alone, must give the bits that it has in `whole`."""
+
     name: str
-    run: Callable[[slice], Tensor]  # computes just these rows
+    run: Callable[[slice], Tensor]  # computes only the given rows
     parts: list[slice]
     whole: slice
 
-
-def _probes(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> Iterator[_Probe]:
-    generator = torch.Generator(device).manual_seed(0)
-    *counts, rows = ROW_COUNTS[device.type]
-
-    def noise(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device).uniform_(-2, 2, generator=generator)
-
-    def by_rows(name: str, function: Callable[..., Tensor], *inputs: Tensor) -> _Probe:
-        parts = [slice(rows - count - 5, rows - 5) for count in counts]
-        return _Probe(name, lambda part: function(*(x[part].clone() for x in inputs)), parts, slice(0, rows))
-
-    def weights(out: int, into: int, rank: int, bias: bool = False) -> Linear:
-        adapter = (noise(rank, into), noise(out, rank), 0.3) if rank else ()
-        return Linear(noise(out, into), noise(out) if bias else None, *adapter)
-
-    def layer(rank: int) -> Iterator[_Probe]:
-        hidden, inner, mixed = shapes.hidden, shapes.intermediate, shapes.heads * shapes.head_dim
-        x, keys, adapted = noise(rows, hidden) / 8, shapes.key_heads * shapes.head_dim, " with adapters" * bool(rank)
-        q, k, v = (weights(width, hidden, rank, bias=True) for width in (mixed, keys, keys))
-        yield by_rows(f"queries, keys and values{adapted}", lambda x: torch.cat(ops.qkv(x, q, k, v), 1), x)
-        out = weights(hidden, mixed, rank)
-        yield by_rows(f"output{adapted}", lambda x, residual: ops.project(x, out, residual), noise(rows, mixed), x)
-        gate, up, down = (weights(*shape, rank) for shape in ((inner, hidden), (inner, hidden), (hidden, inner)))
-        yield by_rows(f"MLP{adapted}", partial(ops.add_mlp, gate=gate, up=up, down=down), x, x)
-
-    for out, into in sorted(shapes.linears):
-        yield by_rows(f"linear {into} -> {out}", partial(ops.linear, weight=noise(out, into)), noise(rows, into))
-    for width in sorted(shapes.norms):
-        yield by_rows(f"norm {width}", partial(ops.rms_norm, weight=noise(width), eps=1e-6), noise(rows, width))
-    yield by_rows("swiglu", ops.swiglu, noise(rows, 1001), noise(rows, 1001))
-    angles = noise(rows, shapes.head_dim // 2, dtype=torch.float32) * 1000
-    heads = noise(rows, shapes.heads, shapes.head_dim)
-    yield by_rows("rotary", lambda x, angle: ops.rotate(x, x, angle.cos(), angle.sin())[0], heads, angles)
-    log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
-    yield by_rows("log-softmax", log_softmax, noise(rows, shapes.head_rows))
-    if device.type == "cuda":  # elsewhere, these are made of the kernels above
-        for rank in sorted({0, shapes.rank}):
-            yield from layer(rank)
-        uniforms = noise(rows, dtype=torch.float64) / 4 + 0.5
-        yield by_rows("sampling", partial(_draw, shapes.vocabulary), noise(rows, shapes.head_rows), uniforms)
-    if size := shapes.code_size:
-        yield by_rows("log-softmax of codes", partial(log_softmax, vocabulary=size), noise(rows, size))
-        yield by_rows("gelu", ops.gelu, noise(rows, 1001))
-
-    length = SEQUENCES[device.type]
-    q, k, v = (noise(length, n, shapes.head_dim) for n in (shapes.heads, shapes.key_heads, shapes.key_heads))
-
-    def attend(part: slice) -> Tensor:
-        layout = AttentionLayout.causal([torch.arange(part.stop)], [part.stop - part.start], device)
-        return ops.attention(q[part].clone(), k, v, layout)
-
-    parts = [slice(i, i + 1) for i in (0, 37, 63, 64, length // 2, length - 1)]
-    parts += [slice(50, 131), slice(length // 3, length // 2)]
-    yield _Probe("attention", attend, parts, slice(0, length))
+    def parts_match(self, expected: Tensor) -> bool:
+        return all(torch.equal(self.run(part), expected[part]) for part in self.parts)
 
 
-def _draw(vocabulary: int, logits: Tensor, uniforms: Tensor) -> Tensor:
+class _ProbeBuilder:
+    """Builds the probes for one model, on seeded random inputs."""
+
+    def __init__(self, shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> None:
+        self._shapes = shapes
+        self._dtype = dtype
+        self._device = device
+        self._generator = torch.Generator(device).manual_seed(0)
+        *self._part_sizes, self._rows = ROW_COUNTS[device.type]
+
+    def probes(self) -> Iterator[_Probe]:
+        """Yields the probes one at a time, so that their inputs are never all in memory together."""
+        yield from self._basic_kernels()
+        if self._device.type == "cuda":  # A CPU composes these operations from the basic kernels.
+            for rank in sorted({0, self._shapes.rank}):
+                yield from self._fused_layer(rank)
+            yield self._sampling()
+        if self._shapes.code_size:
+            yield from self._image_head()
+        yield self._attention()
+
+    def _basic_kernels(self) -> Iterator[_Probe]:
+        shapes = self._shapes
+        for out_features, in_features in sorted(shapes.linears):
+            linear = partial(ops.linear, weight=self._noise(out_features, in_features))
+            yield self._row_probe(f"linear {in_features} -> {out_features}", linear, self._batch(in_features))
+        for width in sorted(shapes.norms):
+            norm = partial(ops.rms_norm, weight=self._noise(width), eps=1e-6)
+            yield self._row_probe(f"norm {width}", norm, self._batch(width))
+        yield self._row_probe("swiglu", ops.swiglu, self._batch(1001), self._batch(1001))
+        angles = self._batch(shapes.head_dim // 2, dtype=torch.float32) * 1000
+        yield self._row_probe("rotary", _rotate, self._batch(shapes.heads, shapes.head_dim), angles)
+        log_softmax = partial(ops.log_softmax, vocabulary=shapes.vocabulary, temperature=0.7)
+        yield self._row_probe("log-softmax", log_softmax, self._batch(shapes.head_rows))
+
+    def _fused_layer(self, rank: int) -> Iterator[_Probe]:
+        shapes = self._shapes
+        q_width = shapes.heads * shapes.head_dim
+        kv_width = shapes.key_heads * shapes.head_dim
+        suffix = " with adapters" if rank else ""
+        x = self._batch(shapes.hidden) / 8
+
+        q, k, v = (self._linear(width, shapes.hidden, rank, has_bias=True) for width in (q_width, kv_width, kv_width))
+        yield self._row_probe(f"queries, keys and values{suffix}", lambda x: torch.cat(ops.qkv(x, q, k, v), 1), x)
+
+        output = self._linear(shapes.hidden, q_width, rank)
+        yield self._row_probe(
+            f"output{suffix}", lambda x, residual: ops.project(x, output, residual), self._batch(q_width), x
+        )
+
+        gate = self._linear(shapes.intermediate, shapes.hidden, rank)
+        up = self._linear(shapes.intermediate, shapes.hidden, rank)
+        down = self._linear(shapes.hidden, shapes.intermediate, rank)
+        yield self._row_probe(f"MLP{suffix}", partial(ops.add_mlp, gate=gate, up=up, down=down), x, x)
+
+    def _sampling(self) -> _Probe:
+        uniforms = self._batch(dtype=torch.float64) / 4 + 0.5
+        logits = self._batch(self._shapes.head_rows)
+        return self._row_probe("sampling", partial(_sampled_log_probs, self._shapes.vocabulary), logits, uniforms)
+
+    def _image_head(self) -> Iterator[_Probe]:
+        log_softmax = partial(ops.log_softmax, vocabulary=self._shapes.code_size, temperature=0.7)
+        yield self._row_probe("log-softmax of codes", log_softmax, self._batch(self._shapes.code_size))
+        yield self._row_probe("gelu", ops.gelu, self._batch(1001))
+
+    def _attention(self) -> _Probe:
+        shapes = self._shapes
+        length = SEQUENCE_LENGTH[self._device.type]
+        q = self._noise(length, shapes.heads, shapes.head_dim)
+        k = self._noise(length, shapes.key_heads, shapes.head_dim)
+        v = self._noise(length, shapes.key_heads, shapes.head_dim)
+
+        def attend(part: slice) -> Tensor:
+            layout = AttentionLayout.causal([torch.arange(part.stop)], [part.stop - part.start], self._device)
+            return ops.attention(q[part].clone(), k, v, layout)
+
+        decode_steps = [slice(position, position + 1) for position in (0, 37, 63, 64, length // 2, length - 1)]
+        prefills = [slice(50, 131), slice(length // 3, length // 2)]
+        return _Probe("attention", attend, parts=decode_steps + prefills, whole=slice(0, length))
+
+    def _row_probe(self, name: str, kernel: Callable[..., Tensor], *inputs: Tensor) -> _Probe:
+        """Returns the probe of a kernel that computes each row of its result from the same row of its inputs."""
+
+        def run(part: slice) -> Tensor:
+            return kernel(*(x[part].clone() for x in inputs))
+
+        end = self._rows - 5
+        parts = [slice(end - size, end) for size in self._part_sizes]
+        return _Probe(name, run, parts, whole=slice(0, self._rows))
+
+    def _noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        empty = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        return empty.uniform_(-2, 2, generator=self._generator)
+
+    def _batch(self, *row_shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self._noise(self._rows, *row_shape, dtype=dtype)
+
+    def _linear(self, out_features: int, in_features: int, rank: int, has_bias: bool = False) -> Linear:
+        a = self._noise(rank, in_features) if rank else None
+        b = self._noise(out_features, rank) if rank else None
+        weight = self._noise(out_features, in_features)
+        bias = self._noise(out_features) if has_bias else None
+        return Linear(weight=weight, bias=bias, a=a, b=b, scale=0.3 if rank else 1.0)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    return ops.rotate(x, x, angles.cos(), angles.sin())[0]
+
+
+def _sampled_log_probs(vocabulary: int, logits: Tensor, uniforms: Tensor) -> Tensor:
     distribution = softmax(logits, vocabulary, 0.7)
     return distribution.pick(distribution.draw(uniforms))
 
 
-def _holds(probe: _Probe, expected: Tensor) -> bool:
-    return all(torch.equal(probe.run(part), expected[part]) for part in probe.parts)
-
-
 @torch.no_grad()
 def check_invariance(shapes: KernelShapes, dtype: torch.dtype, device: torch.device) -> None:
-    """Raises if a row's bits depend on its batch. Where they depend on the CPU thread count, drops to one thread."""
-    for probe in _probes(shapes, dtype, device):
+    """Checks that each kernel gives a row the same bits in any batch, and raises `InvarianceError` if one does not.
+
+    If a kernel's bits depend on the number of CPU threads, the process is left running on one thread.
+    """
+    for probe in _ProbeBuilder(shapes, dtype, device).probes():
         threads = torch.get_num_threads()
-        threaded = device.type == "cpu" and threads > 1
-        if threaded:
+        multithreaded = device.type == "cpu" and threads > 1
+        if multithreaded:
             torch.set_num_threads(1)
         expected = probe.run(probe.whole)
-        if not _holds(probe, expected):
+        if not probe.parts_match(expected):
             raise InvarianceError(
                 f"Kernel '{probe.name}' is not batch-invariant in {dtype} on this {device.type} device with torch "
                 f"{torch.__version__}, so rollouts would depend on scheduling. Try the other model.dtype."
             )
-        if threaded:
+        if multithreaded:
             torch.set_num_threads(threads)
-            if not (torch.equal(probe.run(probe.whole), expected) and _holds(probe, expected)):
-                logger.warning("Kernel '%s' gives other bits on %d threads here: using one.", probe.name, threads)
+            if not (torch.equal(probe.run(probe.whole), expected) and probe.parts_match(expected)):
+                logger.warning(
+                    "Kernel '%s' gives different bits on %d CPU threads than on one, so this run will use one thread.",
+                    probe.name,
+                    threads,
+                )
                 torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Makes code that is not ours, such as a vision tower or a codec, give the same bits each time it sees one image."""
+"""Makes library code, such as a vision tower or a codec, give the same bits each time that it runs on one image."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +8,17 @@ import torch
 
 @contextmanager
 def deterministic_library_kernels(device: torch.device) -> Iterator[None]:
+    """Runs the block with deterministic cuDNN algorithms on a GPU, or with one thread on a CPU."""
     if device.type == "cuda":
-        # These stay set, since the backward pass runs outside this block.
-        cudnn = torch.backends.cudnn
-        cudnn.deterministic, cudnn.benchmark, cudnn.allow_tf32 = True, False, False
+        # These flags are not restored afterwards, because the backward pass runs outside this block.
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = False
         yield
         return
+    # How torch's CPU kernels round depends on where a tensor is divided among the threads.
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # where threads divide a tensor decides how torch's kernels round
+    torch.set_num_threads(1)
     try:
         yield
     finally:

@@ -1,13 +1,27 @@
-"""The Triton kernels. Counts that vary with the batch are never specialised on, so one compiled kernel serves all."""
+"""The Triton kernels for a GPU. `ops` documents the arguments of each one.
 
+No kernel is specialised on a count that varies with the batch, so the same compiled code serves every such count.
+
+In the kernels, tensors arrive as pointers to their first element, and are contiguous.
+"""
+
+from mmcot_ds.kernels.cuda.activation import swiglu
 from mmcot_ds.kernels.cuda.flash import attention
-from mmcot_ds.kernels.cuda.gemm import matmul
+from mmcot_ds.kernels.cuda.gemm.linear import matmul
 from mmcot_ds.kernels.cuda.layer import add_mlp, linears
 from mmcot_ds.kernels.cuda.norm import rms_norm
-from mmcot_ds.kernels.cuda.pointwise import rotate, rotate_into, swiglu
+from mmcot_ds.kernels.cuda.rotary import rotate, rotate_into
 from mmcot_ds.kernels.cuda.softmax import Softmax, log_softmax
 
 __all__ = [
-    "Softmax", "add_mlp", "attention", "linears", "log_softmax", "matmul", "rms_norm", "rotate", "rotate_into",
+    "Softmax",
+    "add_mlp",
+    "attention",
+    "linears",
+    "log_softmax",
+    "matmul",
+    "rms_norm",
+    "rotate",
+    "rotate_into",
     "swiglu",
-]  # fmt: skip
+]

@@ -1,6 +1,7 @@
-"""The products of a decoder layer with their gradients, in few launches. Backward passes are cuBLAS's.
+"""Autograd functions for the fused linear layers of a decoder layer. Their backward passes use cuBLAS.
 
-An adapter's `low` is its input times its `a`. Autograd sees each Linear as its fields, one after the other.
+Autograd tracks only tensors that are passed as separate arguments. So each `Linear` is passed as its fields, one after
+another, and `_unflatten` puts the fields together again.
 """
 
 from collections.abc import Sequence
@@ -10,134 +11,174 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmcot_ds.kernels.cuda.gemm import Adapter, matmul, matmul_several, matmul_swiglu
-from mmcot_ds.kernels.cuda.pointwise import swiglu_backward
+from mmcot_ds.kernels.cuda.activation import swiglu_backward
+from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter
+from mmcot_ds.kernels.cuda.gemm.gate_up import matmul_swiglu
+from mmcot_ds.kernels.cuda.gemm.linear import matmul, matmul_several
 from mmcot_ds.kernels.linear import Linear
 from mmcot_ds.kernels.memory import aligned
 
-_FIELDS = len(Linear._fields)
+_FIELDS_PER_LINEAR = len(Linear._fields)
 
 
-def _grouped(fields: Sequence[Any]) -> list[Linear]:
-    return [Linear(*fields[start : start + _FIELDS]) for start in range(0, len(fields), _FIELDS)]
+def _unflatten(fields: Sequence[Any]) -> list[Linear]:
+    """Groups flat arguments into Linears. Given `needs_input_grad`, it returns Linears whose fields are flags."""
+    starts = range(0, len(fields), _FIELDS_PER_LINEAR)
+    return [Linear(*fields[start : start + _FIELDS_PER_LINEAR]) for start in starts]
 
 
-def _products(
-    x: Tensor, group: Sequence[Linear], adapters: Sequence[Adapter | None], residual: Tensor | None = None
+def _apply_layers(
+    x: Tensor, layers: Sequence[Linear], adapters: Sequence[Adapter | None], residual: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    if len(group) == 1:
-        return (matmul(x, group[0].weight, group[0].bias, residual, adapters[0]),)
-    return matmul_several(x, [linear.weight for linear in group], [linear.bias for linear in group], adapters)
+    """Applies up to three layers of the same kind to `x`, in one launch."""
+    if len(layers) == 1:
+        return (matmul(x, layers[0].weight, layers[0].bias, residual, adapters[0]),)
+    return matmul_several(x, [layer.weight for layer in layers], [layer.bias for layer in layers], adapters)
 
 
-def _adapters(x: Tensor, group: Sequence[Any]) -> list[Adapter | None]:
-    """Of linears of one kind."""
-    if group[0].a is None:
-        return [None] * len(group)
-    lows = _products(x, [Linear(linear.a) for linear in group], [None] * len(group))
-    return [Adapter(low, linear.b, linear.scale) for low, linear in zip(lows, group, strict=True)]
+def _prepare_adapters(x: Tensor, layers: Sequence[Any]) -> list[Adapter | None]:
+    """Computes x a^T for the LoRA adapters of layers of the same kind, in one launch."""
+    no_adapters: list[Adapter | None] = [None] * len(layers)
+    if layers[0].a is None:
+        return no_adapters
+    products = _apply_layers(x, [Linear(layer.a) for layer in layers], no_adapters)
+    return [Adapter(xa, layer.b, layer.scale) for xa, layer in zip(products, layers, strict=True)]
 
 
-def _reads_input(needs: Sequence[Any]) -> bool:
-    """Whether a gradient that these fields need is made from the input."""
-    return any(need.weight or need.a for need in _grouped(needs))
+def _backward_reads_input(needs_grad: Sequence[Any]) -> bool:
+    """Returns whether any of the layers needs a gradient that is computed from its input."""
+    return any(needs.weight or needs.a for needs in needs_grad)
 
 
-class _Saved(NamedTuple):
+class _SavedLinear(NamedTuple):
+    """What the backward pass needs from one layer. Without an adapter, `a`, `b` and `xa` are None."""
+
     weight: Tensor
     a: Tensor
     b: Tensor
-    low: Tensor | None  # None without an adapter, as are the two above
+    xa: Tensor | None
     scale: float
 
 
-def _save(ctx: Any, group: Sequence[Linear], adapters: Sequence[Adapter | None], *others: Tensor | None) -> None:
-    ctx.scales, pairs = [linear.scale for linear in group], zip(group, adapters, strict=True)
-    tensors = [(linear.weight, linear.a, linear.b, adapter.low if adapter else None) for linear, adapter in pairs]
-    ctx.save_for_backward(*chain(*tensors), *others)
+def _save(ctx: Any, layers: Sequence[Linear], adapters: Sequence[Adapter | None], *activations: Tensor | None) -> None:
+    ctx.scales = [layer.scale for layer in layers]
+    tensors: list[Tensor | None] = []
+    for layer, adapter in zip(layers, adapters, strict=True):
+        tensors += [layer.weight, layer.a, layer.b, adapter.xa if adapter else None]
+    ctx.save_for_backward(*tensors, *activations)
 
 
-def _restore(ctx: Any) -> tuple[list[_Saved], list[Any]]:
+def _restore(ctx: Any) -> tuple[list[_SavedLinear], list[Any]]:
+    """Returns the layers and the activations that `_save` was given."""
     tensors = iter(ctx.saved_tensors)
-    return [_Saved._make([*islice(tensors, 4), scale]) for scale in ctx.scales], list(tensors)
+    layers = []
+    for scale in ctx.scales:
+        weight, a, b, xa = islice(tensors, 4)
+        layers.append(_SavedLinear(weight=weight, a=a, b=b, xa=xa, scale=scale))
+    return layers, list(tensors)
 
 
-class _Backward:
-    """Of one linear, given the gradient of its result."""
+class _LinearBackward:
+    """The backward pass of one linear layer, given the gradient of its output."""
 
-    def __init__(self, saved: _Saved, grad: Tensor) -> None:
-        self._saved, self._grad = saved, grad
-        if saved.low is not None:  # with beta=0, addmm is a scaled product
-            self._low_grad = torch.addmm(saved.low, grad, aligned(saved.b), beta=0, alpha=saved.scale)
+    def __init__(self, layer: _SavedLinear, grad: Tensor) -> None:
+        self._layer = layer
+        self._grad = grad
+        if layer.xa is not None:
+            # With beta=0, addmm ignores the values of its first argument and returns a scaled product.
+            self._xa_grad = torch.addmm(layer.xa, grad, aligned(layer.b), beta=0, alpha=layer.scale)
 
-    def of_input(self, total: Tensor | None = None) -> Tensor:
-        """Added in place to `total`, if there is one."""
-        weight = aligned(self._saved.weight)
+    def input_grad(self, total: Tensor | None = None) -> Tensor:
+        """Returns the gradient of the layer's input. If `total` is given, the gradient is added to it in place."""
+        weight = aligned(self._layer.weight)
         total = self._grad @ weight if total is None else total.addmm_(self._grad, weight)
-        return total if self._saved.low is None else total.addmm_(self._low_grad, aligned(self._saved.a))
+        if self._layer.xa is not None:
+            total.addmm_(self._xa_grad, aligned(self._layer.a))
+        return total
 
-    def of_fields(self, x: Any, needs: Any) -> tuple[Tensor | None, ...]:
-        grad, (_, _, b, low, scale) = self._grad, self._saved
-        return (
-            grad.T @ x if needs.weight else None,
-            grad.sum(0) if needs.bias else None,
-            self._low_grad.T @ x if needs.a else None,
-            torch.addmm(b, grad.T, low, beta=0, alpha=scale) if needs.b and low is not None else None,
-            None,
-        )
+    def field_grads(self, x: Any, needs: Any) -> tuple[Tensor | None, ...]:
+        """Returns a gradient for each field of `Linear`, or None where the same field of `needs` is false."""
+        layer = self._layer
+        weight_grad = self._grad.T @ x if needs.weight else None
+        bias_grad = self._grad.sum(0) if needs.bias else None
+        a_grad = self._xa_grad.T @ x if needs.a else None
+        b_grad = None
+        if needs.b and layer.xa is not None:
+            b_grad = torch.addmm(layer.b, self._grad.T, layer.xa, beta=0, alpha=layer.scale)
+        return weight_grad, bias_grad, a_grad, b_grad, None
 
 
-def _gradients(
-    saved: Sequence[_Saved], grads: Sequence[Tensor], x: Tensor, for_x: bool, needs: Sequence[bool]
+def _shared_input_backward(
+    layers: Sequence[_SavedLinear], grads: Sequence[Tensor], x: Tensor, needs_x_grad: bool, needs_grad: Sequence[Linear]
 ) -> list[Tensor | None]:
-    """Of the input that these linears share, and then of their fields."""
-    passes, x_grad = list(map(_Backward, saved, grads)), None
-    for each in passes if for_x else ():
-        x_grad = each.of_input(x_grad)
-    return [x_grad, *chain(*(each.of_fields(x, need) for each, need in zip(passes, _grouped(needs), strict=True)))]
+    """Returns the gradient of the input that the layers share, followed by the gradients of all their fields."""
+    backwards = [_LinearBackward(layer, grad) for layer, grad in zip(layers, grads, strict=True)]
+    x_grad = None
+    if needs_x_grad:
+        for backward in backwards:
+            x_grad = backward.input_grad(x_grad)
+    gradients = [x_grad]
+    for backward, needs in zip(backwards, needs_grad, strict=True):
+        gradients += backward.field_grads(x, needs)
+    return gradients
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, residual: Tensor | None, x: Tensor, *fields: Any) -> tuple[Tensor, ...]:
-        adapters = _adapters(x, group := _grouped(fields))
-        _save(ctx, group, adapters, x if _reads_input(ctx.needs_input_grad[2:]) else None)
-        return _products(x, group, adapters, residual)
+        layers = _unflatten(fields)
+        adapters = _prepare_adapters(x, layers)
+        needs_grad = _unflatten(ctx.needs_input_grad[2:])
+        _save(ctx, layers, adapters, x if _backward_reads_input(needs_grad) else None)
+        return _apply_layers(x, layers, adapters, residual)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (saved, (x,)), (for_residual, for_x, *needs) = _restore(ctx), ctx.needs_input_grad
-        return grads[0] if for_residual else None, *_gradients(saved, grads, x, for_x, needs)
+        layers, (x,) = _restore(ctx)
+        needs_residual_grad, needs_x_grad, *field_flags = ctx.needs_input_grad
+        residual_grad = grads[0] if needs_residual_grad else None
+        return residual_grad, *_shared_input_backward(layers, grads, x, needs_x_grad, _unflatten(field_flags))
 
 
-def linears(x: Tensor, group: Sequence[Linear], residual: Tensor | None = None) -> tuple[Tensor, ...]:
-    """Up to three of one kind, of which the second and third are equally wide. Only one alone can have a residual."""
-    return _Linears.apply(residual, x, *chain(*group))
+def linears(x: Tensor, layers: Sequence[Linear], residual: Tensor | None = None) -> tuple[Tensor, ...]:
+    """Applies up to three linear layers to `x`, and returns the output of each.
+
+    The layers must have the same `Linear.kind`, and the second and third must be equally wide. A residual can be given
+    only with a single layer.
+    """
+    return _Linears.apply(residual, x, *chain(*layers))
 
 
 class _AddMlp(torch.autograd.Function):
-    """The activation is not kept: the kernel of its gradient makes it again."""
+    """The MLP with its residual. The activation is not saved, because SwiGLU's backward kernel can recompute it."""
 
     @staticmethod
-    def forward(ctx: Any, keep: bool, residual: Tensor, x: Tensor, *fields: Any) -> Tensor:
-        gate, up, down = _grouped(fields)
-        adapters = _adapters(x, [gate, up])
-        activation, products = matmul_swiglu(x, gate.weight, up.weight, adapters, keep)
-        adapters += _adapters(activation, [down])
-        reads = _reads_input(ctx.needs_input_grad[3:-_FIELDS])
-        _save(ctx, [gate, up, down], adapters, x if reads else None, *products)
-        return _products(activation, [down], adapters[2:], residual)[0]
+    def forward(ctx: Any, grad_enabled: bool, residual: Tensor, x: Tensor, *fields: Any) -> Tensor:
+        gate, up, down = _unflatten(fields)
+        gate_up_adapters = _prepare_adapters(x, [gate, up])
+        activation, gate_out, up_out = matmul_swiglu(
+            x, gate.weight, up.weight, gate_up_adapters, keep_projections=grad_enabled
+        )
+        down_adapters = _prepare_adapters(activation, [down])
+        *gate_up_needs, _ = _unflatten(ctx.needs_input_grad[3:])
+        saved_x = x if _backward_reads_input(gate_up_needs) else None
+        _save(ctx, [gate, up, down], gate_up_adapters + down_adapters, saved_x, gate_out, up_out)
+        return _apply_layers(activation, [down], down_adapters, residual)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*inner, last), (x, gate, up) = _restore(ctx)
-        for_x, *needs = ctx.needs_input_grad[2:]
-        down, for_inner, for_down = _Backward(last, grad), needs[:-_FIELDS], needs[-_FIELDS:]
-        gate_grad, up_grad, activation = swiglu_backward(gate, up, down.of_input(), _reads_input(for_down))
-        inner_grads = _gradients(inner, (gate_grad, up_grad), x, for_x, for_inner)
-        return None, grad, *inner_grads, *down.of_fields(activation, Linear(*for_down))
+        (gate, up, down), (x, gate_out, up_out) = _restore(ctx)
+        needs_x_grad, *field_flags = ctx.needs_input_grad[2:]
+        *gate_up_needs, down_needs = _unflatten(field_flags)
+        down_backward = _LinearBackward(down, grad)
+        gate_grad, up_grad, activation = swiglu_backward(
+            gate_out, up_out, down_backward.input_grad(), recompute_output=_backward_reads_input([down_needs])
+        )
+        x_gate_up_grads = _shared_input_backward([gate, up], [gate_grad, up_grad], x, needs_x_grad, gate_up_needs)
+        return None, grad, *x_gate_up_grads, *down_backward.field_grads(activation, down_needs)
 
 
 def add_mlp(residual: Tensor, x: Tensor, gate: Linear, up: Linear, down: Linear) -> Tensor:
-    """`gate` and `up` are of one kind, and have no bias."""
+    """Returns residual + down(silu(gate(x)) * up(x)). `gate` and `up` must have the same kind, and no bias."""
+    # Grad mode is read here because it is always off inside an autograd function's forward.
     return _AddMlp.apply(torch.is_grad_enabled(), residual, x, *gate, *up, *down)

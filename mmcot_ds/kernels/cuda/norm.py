@@ -1,4 +1,4 @@
-"""RMS norm. One program has one row, so the order of summation depends on the width alone."""
+"""RMS norm and its gradient, computed in float32 and rounded once."""
 
 from typing import Any
 
@@ -7,64 +7,76 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.memory import aligned
 
-NORM_BACKWARD_ROWS = 16  # rows whose share of the weight's gradient one program sums
+BACKWARD_ROWS_PER_PROGRAM = 16
 
 
 @triton.jit
 def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    """Each program normalises one whole row, so the order of summation depends only on the width."""
     columns = tl.arange(0, BLOCK)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
-    tl.store(out + at, row * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    mask = columns < WIDTH
+    row = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
+    tl.store(out + offsets, row * inverse_rms * tl.load(weight + columns, mask).to(tl.float32), mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _rms_norm_backward(
-    x: tl.tensor,
-    weight: tl.tensor,
-    grad: tl.tensor,
-    dx: tl.tensor,
-    dweight_parts: tl.tensor,
+    x: tl.tensor,  # [rows, WIDTH]
+    weight: tl.tensor,  # [WIDTH]
+    grad: tl.tensor,  # [rows, WIDTH]
+    dx: tl.tensor,  # [rows, WIDTH]
+    partial_dweights: tl.tensor,  # [programs, WIDTH]
     rows: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    part, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    w = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    """Each program computes dx for ROWS rows, and sums their contributions to the weight's gradient.
+
+    The caller adds the programs' partial sums. No atomics are used, so the result is repeatable.
+    """
+    program = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    gain = tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
     dweight = tl.zeros((BLOCK,), tl.float32)
     for i in range(ROWS):
-        at = (part * ROWS + i) * WIDTH + columns
-        inside = (columns < WIDTH) & (at < rows.to(tl.int64) * WIDTH)
-        row, d = tl.load(x + at, inside, 0.0).to(tl.float32), tl.load(grad + at, inside, 0.0).to(tl.float32)
-        scale = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
-        unit = tl.where(inside, row * scale, 0.0)
-        tl.store(dx + at, (d * w - unit * (tl.sum(d * w * unit) / WIDTH)) * scale, inside)
-        dweight += d * unit
-    tl.store(dweight_parts + part * WIDTH + columns, dweight, columns < WIDTH)
+        offsets = (program * ROWS + i) * WIDTH + columns
+        mask = (columns < WIDTH) & (offsets < rows.to(tl.int64) * WIDTH)
+        row = tl.load(x + offsets, mask, 0.0).to(tl.float32)
+        dout = tl.load(grad + offsets, mask, 0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
+        normed = tl.where(mask, row * inverse_rms, 0.0)
+        tl.store(dx + offsets, (dout * gain - normed * (tl.sum(dout * gain * normed) / WIDTH)) * inverse_rms, mask)
+        dweight += dout * normed
+    tl.store(partial_dweights + program * WIDTH + columns, dweight, columns < WIDTH)
 
 
-def _norm_block(width: int) -> tuple[int, int]:
-    """The block that holds a row, and the warps that work on it."""
+def _block_and_warps(width: int) -> tuple[int, int]:
+    """Returns the size of the block that holds one row, and the number of warps that work on it."""
     block = triton.next_power_of_2(width)
-    return block, min(max(block // 512, 1), 8)
+    warps = min(max(block // 512, 1), 8)
+    return block, warps
 
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, width = aligned(x), x.shape[-1]
+        x = aligned(x)
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
+        width = x.shape[-1]
+        rows = x.numel() // width
         out = torch.empty_like(x)
-        block, warps = _norm_block(width)
-        _rms_norm[(x.numel() // width,)](x, aligned(weight), out, eps, width, block, num_warps=warps)
+        block, warps = _block_and_warps(width)
+        _rms_norm[(rows,)](x, aligned(weight), out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
         return out
 
     @staticmethod
@@ -72,14 +84,25 @@ class _RMSNorm(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         width = x.shape[-1]
         rows = x.numel() // width
+        programs = ceil_div(rows, BACKWARD_ROWS_PER_PROGRAM)
         dx = torch.empty_like(x)
-        parts = x.new_empty(-(-rows // NORM_BACKWARD_ROWS), width, dtype=torch.float32)
-        block, warps = _norm_block(width)
-        _rms_norm_backward[(len(parts),)](
-            x, aligned(weight), aligned(grad), dx, parts, rows, ctx.eps, width, block, NORM_BACKWARD_ROWS,
+        partial_dweights = x.new_empty(programs, width, dtype=torch.float32)
+        block, warps = _block_and_warps(width)
+        _rms_norm_backward[(programs,)](
+            x,
+            aligned(weight),
+            aligned(grad),
+            dx,
+            partial_dweights,
+            rows,
+            ctx.eps,
+            WIDTH=width,
+            BLOCK=block,
+            ROWS=BACKWARD_ROWS_PER_PROGRAM,
             num_warps=warps,
-        )  # fmt: skip
-        return dx, parts.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None, None
+        )
+        dweight = partial_dweights.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        return dx, dweight, None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Flash attention through key tables."""
+"""Flash attention that reads its keys and values through the tables of an `AttentionLayout`."""
 
 from typing import Any
 
@@ -13,16 +13,19 @@ from mmcot_ds.kernels.memory import aligned
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:
-        q, k, v = aligned(q), aligned(k), aligned(v)
-        out, log_totals = forward.forward(q, k, v, layout)
-        ctx.save_for_backward(q, k, v, out, log_totals)
+        q = aligned(q)
+        k = aligned(k)
+        v = aligned(v)
+        out, lse = forward.forward(q, k, v, layout)
+        ctx.save_for_backward(q, k, v, out, lse)
         ctx.layout = layout
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, log_totals = ctx.saved_tensors
-        return *backward.backward(q, k, v, out, log_totals, aligned(grad), ctx.layout), None
+        q, k, v, out, lse = ctx.saved_tensors
+        dq, dk, dv = backward.backward(q, k, v, out, lse, aligned(grad), ctx.layout)
+        return dq, dk, dv, None
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> Tensor:

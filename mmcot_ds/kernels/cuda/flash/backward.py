@@ -1,118 +1,188 @@
-"""Attention's gradients, without atomics."""
+"""The backward pass of attention. It uses no atomics, so the same call always gives the same bits."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.flash.tiles import LOG2_E, Tiling, key_tile, load_rows, query_tile, store_rows
 from mmcot_ds.kernels.layout import AttentionLayout
 
 
 @triton.jit
 def _backward_queries(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
-    grad: tl.tensor, dq: tl.tensor, deltas: tl.tensor,
-    query_starts: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, last_visible: tl.tensor, scale: float,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes dq, and each row's sum of out * grad for `_backward_keys`."""
-    first = tl.load(query_starts + tl.program_id(1))
-    count = tl.load(query_starts + tl.program_id(1) + 1) - first
-    if tl.program_id(0) * ROWS >= count * GROUP:
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    grad: tl.tensor,
+    dq: tl.tensor,
+    deltas: tl.tensor,  # [tokens, heads]
+    query_starts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    last_visible: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """Each program computes dq for one tile of queries, by walking its keys in order.
+
+    It also stores each row's sum of out * grad in `deltas`, which `_backward_keys` reads.
+    """
+    first_query = tl.load(query_starts + tl.program_id(1))
+    query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
+    if tl.program_id(0) * BLOCK_ROWS >= query_count * HEADS_PER_KEY:
         return
     table = tables + tl.load(table_starts + tl.program_id(1))
-    index, exists, visible = query_tile(last_visible, first, count, tl.program_id(0) * ROWS, KEY_HEADS, GROUP, ROWS)
-    queries, d = load_rows(q, index, exists, DIM, PADDED), load_rows(grad, index, exists, DIM, PADDED)
-    delta = tl.sum(load_rows(out, index, exists, DIM, PADDED).to(tl.float32) * d.to(tl.float32), 1)
-    tl.store(deltas + index, delta, exists)
-    log_total = tl.load(log_totals + index, exists, 0.0)
-    end = tl.max(visible) + 1
-    total = tl.zeros((ROWS, PADDED), tl.float32)
-    for start in range(0, end, KEYS):
-        entries = start + tl.arange(0, KEYS)
-        keys, values = key_tile(k, v, table, entries, end, KEY_HEADS, DIM, PADDED)
+    index, mask, last_entry = query_tile(
+        last_visible, first_query, query_count, tl.program_id(0) * BLOCK_ROWS, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
+    )
+    queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
+    dout = load_rows(grad, index, mask, DIM, BLOCK_DIM)
+    delta = tl.sum(load_rows(out, index, mask, DIM, BLOCK_DIM).to(tl.float32) * dout.to(tl.float32), 1)
+    tl.store(deltas + index, delta, mask)
+    row_lse = tl.load(lse + index, mask, 0.0)
+    end = tl.max(last_entry) + 1
+    dqueries = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
+    for start in range(0, end, BLOCK_KEYS):
+        entries = start + tl.arange(0, BLOCK_KEYS)
+        keys, values = key_tile(k, v, table, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-        weights = tl.where(entries[None, :] <= visible[:, None], tl.exp2(scores - log_total[:, None]), 0.0)
-        dscores = weights * (tl.dot(d, tl.trans(values), input_precision="ieee") - delta[:, None])
-        total = tl.dot(dscores.to(keys.dtype), keys, total, input_precision="ieee")
-    store_rows(dq, index, exists, total * scale, DIM, PADDED)
+        visible = entries[None, :] <= last_entry[:, None]
+        weights = tl.where(visible, tl.exp2(scores - row_lse[:, None]), 0.0)
+        dscores = weights * (tl.dot(dout, tl.trans(values), input_precision="ieee") - delta[:, None])
+        dqueries = tl.dot(dscores.to(keys.dtype), keys, dqueries, input_precision="ieee")
+    store_rows(dq, index, mask, dqueries * scale, DIM, BLOCK_DIM)
 
 
 @triton.jit
 def _backward_keys(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, log_totals: tl.tensor,
-    grad: tl.tensor, deltas: tl.tensor, dkv: tl.tensor,
-    query_starts: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, last_visible: tl.tensor, scale: float,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes dkv [table entries, 2, key heads, dim]. Entries rather than pool rows, which sequences may share."""
-    first = tl.load(query_starts + tl.program_id(1))
-    count = tl.load(query_starts + tl.program_id(1) + 1) - first
-    # Find the first query that sees this tile of keys, and how much of the table is seen at all.
-    earliest, end = count, count * 0
-    for start in range(0, count, 256):
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    lse: tl.tensor,
+    grad: tl.tensor,
+    deltas: tl.tensor,
+    entry_grads: tl.tensor,  # [table entries, 2, KEY_HEADS, DIM]: dk and dv
+    query_starts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    last_visible: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> None:
+    """Each program computes dk and dv for one tile of a table's entries, by walking its sequence's queries in order.
+
+    The gradients are stored by table entry, because several sequences may share a row of the pool, and their programs
+    would race for it. `_sum_entries` adds the entries afterwards.
+    """
+    first_query = tl.load(query_starts + tl.program_id(1))
+    query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
+
+    # Find the first query that attends to this tile of keys, and the end of the entries that any query attends to.
+    earliest_query = query_count
+    end = query_count * 0
+    for start in range(0, query_count, 256):
         tokens = start + tl.arange(0, 256)
-        reach = tl.load(last_visible + first + tokens, tokens < count, -1)
-        earliest = tl.minimum(earliest, tl.min(tl.where(reach >= tl.program_id(0) * KEYS, tokens, count)))
-        end = tl.maximum(end, tl.max(reach) + 1)
-    if earliest == count:
+        token_last_entry = tl.load(last_visible + first_query + tokens, tokens < query_count, -1)
+        attends_to_tile = token_last_entry >= tl.program_id(0) * BLOCK_KEYS
+        earliest_query = tl.minimum(earliest_query, tl.min(tl.where(attends_to_tile, tokens, query_count)))
+        end = tl.maximum(end, tl.max(token_last_entry) + 1)
+    if earliest_query == query_count:
         return
+
     table_start = tl.load(table_starts + tl.program_id(1))
-    entries = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
-    keys, values = key_tile(k, v, tables + table_start, entries, end, KEY_HEADS, DIM, PADDED)
-    dk, dv = tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32)
-    for start in range(earliest * GROUP, count * GROUP, ROWS):
-        index, exists, visible = query_tile(last_visible, first, count, start, KEY_HEADS, GROUP, ROWS)
-        queries, d = load_rows(q, index, exists, DIM, PADDED), load_rows(grad, index, exists, DIM, PADDED)
-        log_total, delta = tl.load(log_totals + index, exists, 0.0), tl.load(deltas + index, exists, 0.0)
-        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * (scale * LOG2_E)
-        weights = tl.where(entries[:, None] <= visible[None, :], tl.exp2(scores - log_total[None, :]), 0.0)
-        dv = tl.dot(weights.to(d.dtype), d, dv, input_precision="ieee")
-        dscores = weights * (tl.dot(values, tl.trans(d), input_precision="ieee") - delta[None, :])
+    entries = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
+    keys, values = key_tile(k, v, tables + table_start, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
+    dk = tl.zeros((BLOCK_KEYS, BLOCK_DIM), tl.float32)
+    dv = tl.zeros((BLOCK_KEYS, BLOCK_DIM), tl.float32)
+    for first_row in range(earliest_query * HEADS_PER_KEY, query_count * HEADS_PER_KEY, BLOCK_ROWS):
+        index, mask, last_entry = query_tile(
+            last_visible, first_query, query_count, first_row, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
+        )
+        queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
+        dout = load_rows(grad, index, mask, DIM, BLOCK_DIM)
+        row_lse = tl.load(lse + index, mask, 0.0)
+        delta = tl.load(deltas + index, mask, 0.0)
+        scores = tl.dot(keys, tl.trans(queries), input_precision="ieee") * (scale * LOG2_E)  # [keys, rows]
+        visible = entries[:, None] <= last_entry[None, :]
+        weights = tl.where(visible, tl.exp2(scores - row_lse[None, :]), 0.0)
+        dv = tl.dot(weights.to(dout.dtype), dout, dv, input_precision="ieee")
+        dscores = weights * (tl.dot(values, tl.trans(dout), input_precision="ieee") - delta[None, :])
         dk = tl.dot(dscores.to(queries.dtype), queries, dk, input_precision="ieee")
-    at = (table_start + entries).to(tl.int64) * 2 * KEY_HEADS + tl.program_id(2)
-    store_rows(dkv, at, entries < end, dk * scale, DIM, PADDED)
-    store_rows(dkv, at + KEY_HEADS, entries < end, dv, DIM, PADDED)
+    dk_index = (table_start + entries).to(tl.int64) * 2 * KEY_HEADS + tl.program_id(2)
+    store_rows(entry_grads, dk_index, entries < end, dk * scale, DIM, BLOCK_DIM)
+    store_rows(entry_grads, dk_index + KEY_HEADS, entries < end, dv, DIM, BLOCK_DIM)
 
 
 @triton.jit
 def _sum_entries(
-    by_entry: tl.tensor, order: tl.tensor, bounds: tl.tensor, dk: tl.tensor, dv: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A row of the pools gets the gradients of the entries that name it, added in the order of the tables."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    keys, values = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for number in range(tl.load(bounds + row), tl.load(bounds + row + 1)):
-        at = by_entry + tl.load(order + number) * 2 * WIDTH + columns
-        keys += tl.load(at, columns < WIDTH, 0.0)
-        values += tl.load(at + WIDTH, columns < WIDTH, 0.0)
-    tl.store(dk + row * WIDTH + columns, keys, columns < WIDTH)
-    tl.store(dv + row * WIDTH + columns, values, columns < WIDTH)
+    entry_grads: tl.tensor,  # [table entries, 2, WIDTH]
+    sorted_entries: tl.tensor,  # [table entries], sorted by the pool row that they point to
+    row_starts: tl.tensor,  # [pool rows + 1]: where each row's entries begin in `sorted_entries`
+    dk: tl.tensor,  # [pool rows, WIDTH]
+    dv: tl.tensor,  # [pool rows, WIDTH]
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each program adds the gradients of all entries that point to one row of the pools, in the order of the tables."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    dk_sum = tl.zeros((BLOCK,), tl.float32)
+    dv_sum = tl.zeros((BLOCK,), tl.float32)
+    for position in range(tl.load(row_starts + row), tl.load(row_starts + row + 1)):
+        pointers = entry_grads + tl.load(sorted_entries + position) * 2 * WIDTH + columns
+        dk_sum += tl.load(pointers, columns < WIDTH, 0.0)
+        dv_sum += tl.load(pointers + WIDTH, columns < WIDTH, 0.0)
+    tl.store(dk + row * WIDTH + columns, dk_sum, columns < WIDTH)
+    tl.store(dv + row * WIDTH + columns, dv_sum, columns < WIDTH)
 
 
-def _pool_gradients(by_entry: Tensor, layout: AttentionLayout, k: Tensor) -> tuple[Tensor, Tensor]:
-    rows, width = k.shape[0], k.shape[1] * k.shape[2]
+def _pool_gradients(entry_grads: Tensor, layout: AttentionLayout, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of the key and value pools, given the gradients of the tables' entries."""
+    pool_rows, key_heads, dim = k.shape
     if "entries by row" not in layout.derived:
-        named, order = layout.tables.sort(stable=True)
-        numbers = torch.arange(rows + 1, dtype=named.dtype, device=k.device)
-        layout.derived["entries by row"] = order, torch.searchsorted(named, numbers, out_int32=True)
-    dk, dv = torch.empty_like(k), torch.empty_like(k)
-    block = triton.next_power_of_2(width)
-    _sum_entries[(rows,)](by_entry, *layout.derived["entries by row"], dk, dv, width, block, num_warps=2)
+        sorted_rows, sorted_entries = layout.tables.sort(stable=True)
+        row_ids = torch.arange(pool_rows + 1, dtype=sorted_rows.dtype, device=k.device)
+        row_starts = torch.searchsorted(sorted_rows, row_ids, out_int32=True)
+        layout.derived["entries by row"] = (sorted_entries, row_starts)
+    sorted_entries, row_starts = layout.derived["entries by row"]
+    dk = torch.empty_like(k)
+    dv = torch.empty_like(k)
+    width = key_heads * dim
+    _sum_entries[(pool_rows,)](
+        entry_grads, sorted_entries, row_starts, dk, dv, WIDTH=width, BLOCK=triton.next_power_of_2(width), num_warps=2
+    )
     return dk, dv
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_totals: Tensor, grad: Tensor, layout: AttentionLayout
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, grad: Tensor, layout: AttentionLayout
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, deltas = torch.empty_like(q), torch.empty_like(log_totals)
-    by_entry = log_totals.new_zeros(layout.tables.shape[0], 2, *k.shape[1:])
-    tiling, rows = Tiling.of(q, 3), layout.max_queries * q.shape[1] // k.shape[1]
-    tiling.launch(_backward_queries, -(-rows // tiling.size), layout, q, k, v, out, log_totals, grad, dq, deltas)
-    tiling, keys = Tiling.of(q, 2), layout.max_keys
-    tiling.launch(_backward_keys, -(-keys // tiling.size), layout, q, k, v, log_totals, grad, deltas, by_entry)
-    return dq, *_pool_gradients(by_entry, layout, k)
+    """Returns the gradients of q, k and v, given the results of the forward pass and the gradient of `out`."""
+    dq = torch.empty_like(q)
+    deltas = torch.empty_like(lse)
+    entry_grads = lse.new_zeros(layout.tables.shape[0], 2, *k.shape[1:])
+
+    tiling = Tiling.of(q, stages=3)
+    query_tiles = ceil_div(layout.max_queries * q.shape[1] // k.shape[1], tiling.size)
+    tiling.launch(_backward_queries, query_tiles, layout, q, k, v, out, lse, grad, dq, deltas)
+
+    tiling = Tiling.of(q, stages=2)
+    key_tiles = ceil_div(layout.max_keys, tiling.size)
+    tiling.launch(_backward_keys, key_tiles, layout, q, k, v, lse, grad, deltas, entry_grads)
+
+    dk, dv = _pool_gradients(entry_grads, layout, k)
+    return dq, dk, dv

@@ -1,7 +1,11 @@
-"""Attention's forward pass, with one order of summation for decoding and training alike.
+"""The forward pass of attention, which sums in the same order in decoding and in training.
 
-A table is cut into segments, counted from its start. Each gets an online softmax of its own, and they are merged in
-order. So one program can walk them all, or several can share a long context, and the bits are the same.
+A sequence's table is cut into segments of `SEGMENT_KEYS` entries, counted from its start. Each segment gets an online
+softmax of its own, and the segments are merged in order. So the bits are the same whether one program walks all the
+segments, or several programs share a long context as in flash decoding.
+
+The state of a row's online softmax is its largest score (`row_max`), its sum of weights (`row_sum`), and its sum of
+weighted values (`accumulator`). Scores are in base 2, and so is their log-sum-exp, `lse`.
 """
 
 import torch
@@ -9,134 +13,239 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmcot_ds.kernels.cuda.device import limits
+from mmcot_ds.kernels.cuda.device import ceil_div, limits
 from mmcot_ds.kernels.cuda.flash.tiles import LOG2_E, Tiling, key_tile, load_rows, query_tile, store_rows
 from mmcot_ds.kernels.layout import AttentionLayout
 
 SEGMENT_KEYS = 1024
-PROGRAMS_PER_PROCESSOR = 4  # up to which a decode step's contexts are shared out
-LOWEST = tl.constexpr(-1e30)  # the peak of no keys. Unlike -inf, it can be subtracted from itself.
+# A decode step splits its contexts among more programs until each processor has about this many.
+PROGRAMS_PER_PROCESSOR = 4
+# This is the largest score of a row that has seen no key. Unlike -inf, it can be subtracted from itself.
+NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _segment(
-    queries: tl.tensor, visible: tl.tensor, k: tl.tensor, v: tl.tensor, table: tl.tensor,
-    first: tl.tensor, end: tl.tensor, scale: float, KEY_HEADS: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Each row's peak, its sum of weights, and its sum of weighted values."""
-    peak, total = tl.full(visible.shape, LOWEST, tl.float32), tl.zeros(visible.shape, tl.float32)
-    mixed = tl.zeros(queries.shape, tl.float32)
-    for start in range(first, end, KEYS):
-        keys, values = key_tile(k, v, table, start + tl.arange(0, KEYS), end, KEY_HEADS, DIM, queries.shape[1])
+def _segment_softmax(
+    queries: tl.tensor,
+    last_entry: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
+    segment_start: tl.tensor,
+    segment_end: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Runs an online softmax over one segment, and returns its state. A row ignores keys after its `last_entry`."""
+    row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
+    row_sum = tl.zeros(last_entry.shape, tl.float32)
+    accumulator = tl.zeros(queries.shape, tl.float32)
+    for start in range(segment_start, segment_end, BLOCK_KEYS):
+        entries = start + tl.arange(0, BLOCK_KEYS)
+        keys, values = key_tile(k, v, table, entries, segment_end, KEY_HEADS, DIM, queries.shape[1])
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-        scores = tl.where(tl.arange(0, KEYS)[None, :] <= (visible - start)[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        decay, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        total = total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, mixed
+        visible = tl.arange(0, BLOCK_KEYS)[None, :] <= (last_entry - start)[:, None]
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        rescale = tl.exp2(row_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None])
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, accumulator
 
 
 @triton.jit
 def _merge(
-    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, next_peak: tl.tensor, next_total: tl.tensor, more: tl.tensor
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    accumulator: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+    next_values: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, next_peak)
-    old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
-    return new_peak, total * old + next_total * new, mixed * old[:, None] + more * new[:, None]
+    """Merges the state of the next segment into the state of all segments before it."""
+    new_max = tl.maximum(row_max, next_max)
+    rescale = tl.exp2(row_max - new_max)
+    next_rescale = tl.exp2(next_max - new_max)
+    new_sum = row_sum * rescale + next_sum * next_rescale
+    new_accumulator = accumulator * rescale[:, None] + next_values * next_rescale[:, None]
+    return new_max, new_sum, new_accumulator
 
 
 @triton.jit
-def _write(
-    out: tl.tensor, log_totals: tl.tensor, index: tl.tensor, exists: tl.tensor,
-    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, DIM: tl.constexpr,
-) -> None:  # fmt: skip
-    store_rows(out, index, exists, mixed / total[:, None], DIM, mixed.shape[1])
-    tl.store(log_totals + index, peak + tl.log2(total), exists)
+def _store_result(
+    out: tl.tensor,
+    lse: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    accumulator: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Normalises the final state, and stores the output and the log-sum-exp of each row."""
+    store_rows(out, index, mask, accumulator / row_sum[:, None], DIM, accumulator.shape[1])
+    tl.store(lse + index, row_max + tl.log2(row_sum), mask)
 
 
 @triton.jit
 def _attend(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
-    query_starts: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, last_visible: tl.tensor, scale: float,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, SHORT: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program for each tile of queries. `SHORT` says that no table has a second segment."""
-    first = tl.load(query_starts + tl.program_id(1))
-    count = tl.load(query_starts + tl.program_id(1) + 1) - first
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    query_starts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    last_visible: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    ONE_SEGMENT: tl.constexpr,  # whether every table fits in one segment
+) -> None:
+    """Each program computes the output of one tile of queries, by walking the segments of its table in order.
+
+    Key tiles and segments are counted from the start of the table, and a key that a row does not attend to has a weight
+    of exactly zero. So a row's bits do not depend on the other rows of its tile, or on the other sequences.
+    """
+    first_query = tl.load(query_starts + tl.program_id(1))
+    query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
     table = tables + tl.load(table_starts + tl.program_id(1))
-    if tl.program_id(0) * ROWS >= count * GROUP:
+    if tl.program_id(0) * BLOCK_ROWS >= query_count * HEADS_PER_KEY:
         return
-    index, exists, visible = query_tile(last_visible, first, count, tl.program_id(0) * ROWS, KEY_HEADS, GROUP, ROWS)
-    queries, end = load_rows(q, index, exists, DIM, PADDED), tl.max(visible) + 1
-    peak, total, mixed = _segment(
-        queries, visible, k, v, table, 0, tl.minimum(SEGMENT, end), scale, KEY_HEADS, DIM, KEYS
+    index, mask, last_entry = query_tile(
+        last_visible, first_query, query_count, tl.program_id(0) * BLOCK_ROWS, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
     )
-    if not SHORT:
-        for start in range(SEGMENT, end, SEGMENT):
-            stop = tl.minimum(start + SEGMENT, end)
-            next_peak, next_total, more = _segment(
-                queries, visible, k, v, table, start, stop, scale, KEY_HEADS, DIM, KEYS
+    queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
+    end = tl.max(last_entry) + 1
+    row_max, row_sum, accumulator = _segment_softmax(
+        queries, last_entry, k, v, table, 0, tl.minimum(SEGMENT, end), scale, KEY_HEADS, DIM, BLOCK_KEYS
+    )
+    if not ONE_SEGMENT:
+        for segment_start in range(SEGMENT, end, SEGMENT):
+            segment_end = tl.minimum(segment_start + SEGMENT, end)
+            next_max, next_sum, next_values = _segment_softmax(
+                queries, last_entry, k, v, table, segment_start, segment_end, scale, KEY_HEADS, DIM, BLOCK_KEYS
             )
-            peak, total, mixed = _merge(peak, total, mixed, next_peak, next_total, more)
-    _write(out, log_totals, index, exists, peak, total, mixed, DIM)
+            row_max, row_sum, accumulator = _merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
+    _store_result(out, lse, index, mask, row_max, row_sum, accumulator, DIM)
 
 
 @triton.jit(do_not_specialize=["segments"])
 def _attend_segments(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, sums: tl.tensor, parts: tl.tensor, segments: int,
-    query_starts: tl.tensor, table_starts: tl.tensor, tables: tl.tensor, last_visible: tl.tensor, scale: float,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """For sequences with one query each, whose programs take its segments in turn."""
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    segment_stats: tl.tensor,  # [tokens, heads, segments, 2]: row_max and row_sum
+    segment_values: tl.tensor,  # [tokens, heads, segments, DIM]: the accumulator
+    segments: int,
+    query_starts: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    last_visible: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    HEADS_PER_KEY: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> None:
+    """Each program stores the states of some segments of one sequence, in a decode step with one query per sequence.
+
+    The programs of a sequence take its segments in turn. Every segment starts from a fresh state and is stored
+    separately, so its bits do not depend on the number of programs, which follows the size of the batch.
+    """
     token = tl.program_id(1)
-    end, table = tl.load(last_visible + token) + 1, tables + tl.load(table_starts + token)
+    end = tl.load(last_visible + token) + 1
+    table = tables + tl.load(table_starts + token)
     if tl.program_id(0) * SEGMENT >= end:
         return
-    index, exists, visible = query_tile(last_visible, token, 1, 0, KEY_HEADS, GROUP, ROWS)
-    queries = load_rows(q, index, exists, DIM, PADDED)
-    for start in range(tl.program_id(0) * SEGMENT, end, tl.num_programs(0) * SEGMENT):
-        stop, at = tl.minimum(start + SEGMENT, end), index * segments + start // SEGMENT
-        peak, total, mixed = _segment(queries, visible, k, v, table, start, stop, scale, KEY_HEADS, DIM, KEYS)
-        tl.store(sums + 2 * at, peak, exists)
-        tl.store(sums + 2 * at + 1, total, exists)
-        store_rows(parts, at, exists, mixed, DIM, PADDED)
+    index, mask, last_entry = query_tile(last_visible, token, 1, 0, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS)
+    queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
+    for segment_start in range(tl.program_id(0) * SEGMENT, end, tl.num_programs(0) * SEGMENT):
+        segment_end = tl.minimum(segment_start + SEGMENT, end)
+        state_index = index * segments + segment_start // SEGMENT
+        row_max, row_sum, accumulator = _segment_softmax(
+            queries, last_entry, k, v, table, segment_start, segment_end, scale, KEY_HEADS, DIM, BLOCK_KEYS
+        )
+        tl.store(segment_stats + 2 * state_index, row_max, mask)
+        tl.store(segment_stats + 2 * state_index + 1, row_sum, mask)
+        store_rows(segment_values, state_index, mask, accumulator, DIM, BLOCK_DIM)
 
 
 @triton.jit(do_not_specialize=["segments"])
 def _merge_segments(
-    sums: tl.tensor, parts: tl.tensor, segments: int, last_visible: tl.tensor, out: tl.tensor, log_totals: tl.tensor,
-    DIM: tl.constexpr, PADDED: tl.constexpr, SEGMENT: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program for each token and head."""
+    segment_stats: tl.tensor,
+    segment_values: tl.tensor,
+    segments: int,
+    last_visible: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    SEGMENT: tl.constexpr,
+) -> None:
+    """Each program merges the states that `_attend_segments` stored for one token and head.
+
+    It merges them in the same order and with the same function as `_attend`, and so gives the same bits.
+    """
     index = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
-    at, exists = index * segments, tl.full((1,), True, tl.int1)
-    peak, total, mixed = tl.load(sums + 2 * at), tl.load(sums + 2 * at + 1), load_rows(parts, at, exists, DIM, PADDED)
-    for number in range(1, tl.load(last_visible + tl.program_id(0)) // SEGMENT + 1):
-        next_peak, next_total = tl.load(sums + 2 * (at + number)), tl.load(sums + 2 * (at + number) + 1)
-        more = load_rows(parts, at + number, exists, DIM, PADDED)
-        peak, total, mixed = _merge(peak, total, mixed, next_peak, next_total, more)
-    _write(out, log_totals, index, exists, peak, total, mixed, DIM)
+    first_state = index * segments
+    mask = tl.full((1,), True, tl.int1)
+    row_max = tl.load(segment_stats + 2 * first_state)
+    row_sum = tl.load(segment_stats + 2 * first_state + 1)
+    accumulator = load_rows(segment_values, first_state, mask, DIM, BLOCK_DIM)
+    for segment in range(1, tl.load(last_visible + tl.program_id(0)) // SEGMENT + 1):
+        next_max = tl.load(segment_stats + 2 * (first_state + segment))
+        next_sum = tl.load(segment_stats + 2 * (first_state + segment) + 1)
+        next_values = load_rows(segment_values, first_state + segment, mask, DIM, BLOCK_DIM)
+        row_max, row_sum, accumulator = _merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
+    _store_result(out, lse, index, mask, row_max, row_sum, accumulator, DIM)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> tuple[Tensor, Tensor]:
-    """The result, and the base-2 log of each row's sum of weights."""
-    (tokens, heads, dim), key_heads = q.shape, k.shape[1]
-    out, log_totals = torch.empty_like(q), q.new_empty(tokens, heads, dtype=torch.float32)
-    tiling, segments = Tiling.of(q, 5), -(-layout.max_keys // SEGMENT_KEYS)
-    tiles = -(-layout.max_queries * heads // key_heads // tiling.size)
-    decoding = layout.max_queries == 1 == tiles and tokens == layout.table_starts.shape[0]
-    if segments == 1 or not decoding:
-        tiling.launch(_attend, tiles, layout, q, k, v, out, log_totals, SEGMENT=SEGMENT_KEYS, SHORT=segments == 1)
-        return out, log_totals
-    programs = min(segments, -(-PROGRAMS_PER_PROCESSOR * limits(q.device).processors // (tokens * key_heads)))
-    sums, parts = (log_totals.new_empty(tokens, heads, segments, width) for width in (2, dim))
-    tiling.launch(_attend_segments, programs, layout, q, k, v, sums, parts, segments, SEGMENT=SEGMENT_KEYS)
+    """Returns the output of attention, and the base-2 log-sum-exp [tokens, heads] that the backward pass needs."""
+    tokens, heads, dim = q.shape
+    key_heads = k.shape[1]
+    out = torch.empty_like(q)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    tiling = Tiling.of(q, stages=5)
+    segments = ceil_div(layout.max_keys, SEGMENT_KEYS)
+    query_tiles = ceil_div(layout.max_queries * heads // key_heads, tiling.size)
+    is_decode_step = layout.max_queries == 1 and query_tiles == 1 and tokens == layout.table_starts.shape[0]
+    if segments == 1 or not is_decode_step:
+        tiling.launch(_attend, query_tiles, layout, q, k, v, out, lse, SEGMENT=SEGMENT_KEYS, ONE_SEGMENT=segments == 1)
+        return out, lse
+
+    target_programs = PROGRAMS_PER_PROCESSOR * limits(q.device).processors
+    splits = min(segments, ceil_div(target_programs, tokens * key_heads))
+    segment_stats = lse.new_empty(tokens, heads, segments, 2)
+    segment_values = lse.new_empty(tokens, heads, segments, dim)
+    tiling.launch(
+        _attend_segments, splits, layout, q, k, v, segment_stats, segment_values, segments, SEGMENT=SEGMENT_KEYS
+    )
     _merge_segments[(tokens, heads)](
-        sums, parts, segments, layout.last_visible, out, log_totals, dim, tiling.padded, SEGMENT_KEYS,
-        num_warps=1, enable_fp_fusion=False,
-    )  # fmt: skip
-    return out, log_totals
+        segment_stats,
+        segment_values,
+        segments,
+        layout.last_visible,
+        out,
+        lse,
+        DIM=dim,
+        BLOCK_DIM=tiling.block_dim,
+        SEGMENT=SEGMENT_KEYS,
+        num_warps=1,
+        enable_fp_fusion=False,
+    )
+    return out, lse

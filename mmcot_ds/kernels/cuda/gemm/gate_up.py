@@ -1,0 +1,107 @@
+"""The gate and up projections of an MLP, fused with SwiGLU in one launch."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mmcot_ds.kernels.cuda.activation import silu_and_mul
+from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
+from mmcot_ds.kernels.memory import aligned
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul_swiglu(
+    x: tl.tensor,  # [m, k]
+    gate_weight: tl.tensor,  # [n, k]
+    up_weight: tl.tensor,  # [n, k]
+    out: tl.tensor,  # [m, n]
+    gate_out: tl.tensor,  # [m, n], or None
+    up_out: tl.tensor,  # [m, n], or None
+    m: tl.tensor,
+    n: int,
+    k: int,
+    gate_xa: tl.tensor,
+    up_xa: tl.tensor,
+    gate_b: tl.tensor,
+    up_b: tl.tensor,
+    scale: float,
+    RANK: tl.constexpr,
+    ALIGNED_ROWS: tl.constexpr,  # whether every row of the weights starts at a multiple of 16 bytes
+    EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program computes one [BLOCK_M, BLOCK_N / 2] tile of silu(gate) * up.
+
+    The accumulator's columns alternate between the gate and up weights, so that each pair ends up in one thread. Both
+    products sum over all of k in order and are rounded before SwiGLU. So the bits are those of two plain matmuls and
+    the SwiGLU kernel, whatever m and the tile shape are.
+    """
+    rows, column_tile = locate_tile(m, BLOCK_M)
+    lanes = tl.arange(0, BLOCK_N)  # Even lanes compute the gate projection, and odd lanes the up projection.
+    x_rows = (rows % m).to(tl.int64)
+    weight_rows = ((column_tile * (BLOCK_N // 2) + lanes // 2) % n).to(tl.int64)
+    accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    if RANK:
+        accumulator = add_lora(accumulator, gate_xa, gate_b, x_rows, weight_rows, lanes % 2 == 0, RANK)
+        accumulator = add_lora(accumulator, up_xa, up_b, x_rows, weight_rows, lanes % 2 == 1, RANK) * scale
+    row_starts = weight_rows * k
+    weight_pointers = tl.where(lanes % 2 == 0, gate_weight + row_starts, up_weight + row_starts)
+    if ALIGNED_ROWS:  # Triton 3.8 and later lose track of the alignment of pointers that are selected lane by lane.
+        weight_pointers = tl.multiple_of(weight_pointers, 16)
+    accumulator = add_product(accumulator, x + x_rows * k, weight_pointers, k, EVEN_K, BLOCK_K)
+
+    rounded = accumulator.to(out.dtype.element_ty)
+    gate, up = tl.split(tl.reshape(rounded, (BLOCK_M, BLOCK_N // 2, 2)))
+    columns = column_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+    offsets = rows.to(tl.int64)[:, None] * n + columns[None, :]
+    mask = (rows[:, None] < m) & (columns[None, :] < n)
+    tl.store(out + offsets, silu_and_mul(gate.to(tl.float32), up.to(tl.float32)), mask)
+    if gate_out is not None:
+        tl.store(gate_out + offsets, gate, mask)
+        tl.store(up_out + offsets, up, mask)
+
+
+def matmul_swiglu(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor, adapters: Sequence[Adapter | None], keep_projections: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns silu(gate) * up, followed by gate and up themselves, which are None unless `keep_projections` is set.
+
+    The two layers must have the same `Linear.kind`, and no bias.
+    """
+    m, k = x.shape
+    n = gate_weight.shape[0]
+    tile = choose_tile(m, 2 * n, x.dtype, x.device)
+    out = x.new_empty(m, n)
+    gate_out = x.new_empty(m, n) if keep_projections else None
+    up_out = x.new_empty(m, n) if keep_projections else None
+    lora = LoraArguments.of(adapters)
+    grid = (ceil_div(m, tile.rows) * ceil_div(2 * n, tile.columns),)
+    _matmul_swiglu[grid](
+        aligned(x),
+        aligned(gate_weight),
+        aligned(up_weight),
+        out,
+        gate_out,
+        up_out,
+        m,
+        n,
+        k,
+        *lora.xa,
+        *lora.b,
+        lora.scale,
+        RANK=lora.rank,
+        ALIGNED_ROWS=k * x.element_size() % 16 == 0,
+        EVEN_K=k % tile.depth == 0,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out, gate_out, up_out

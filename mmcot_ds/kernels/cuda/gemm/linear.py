@@ -1,0 +1,216 @@
+"""The forward pass of one linear layer, or of up to three linear layers on the same input in one launch."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
+from mmcot_ds.kernels.memory import aligned
+
+T = TypeVar("T")
+
+
+@triton.jit
+def _linear_tile(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    xa: tl.tensor,
+    b: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: int,
+    k: int,
+    scale: float,
+    RANK: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Computes and stores the given rows and columns of a linear layer's result."""
+    # Indices past the edge wrap around, so that loads need no mask for them. Their results are not stored.
+    x_rows = (rows % m).to(tl.int64)
+    weight_rows = (columns % n).to(tl.int64)
+    accumulator = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    if RANK:
+        all_columns = tl.full(columns.shape, True, tl.int1)
+        accumulator = add_lora(accumulator, xa, b, x_rows, weight_rows, all_columns, RANK) * scale
+    accumulator = add_product(accumulator, x + x_rows * k, weight + weight_rows * k, k, EVEN_K, BLOCK_K)
+    if bias is not None:
+        accumulator += tl.load(bias + columns % n).to(tl.float32)[None, :]
+    # The result is rounded before the residual is added, as it would be if another kernel added the residual.
+    result = accumulator.to(out.dtype.element_ty)
+    offsets = rows.to(tl.int64)[:, None] * n + columns[None, :]
+    mask = (rows[:, None] < m) & (columns[None, :] < n)
+    if residual is not None:
+        result = result.to(tl.float32) + tl.load(residual + offsets, mask).to(tl.float32)
+    tl.store(out + offsets, result, mask)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul(
+    x: tl.tensor,  # [m, k]
+    weight: tl.tensor,  # [n, k]
+    bias: tl.tensor,  # [n], or None
+    residual: tl.tensor,  # [m, n], or None
+    out: tl.tensor,  # [m, n]
+    m: tl.tensor,
+    n: int,
+    k: int,
+    xa: tl.tensor,  # [m, RANK], or None
+    b: tl.tensor,  # [n, RANK], or None
+    scale: float,
+    RANK: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program computes one [BLOCK_M, BLOCK_N] tile of residual + x weight^T + scale (xa b^T) + bias.
+
+    The program sums over all of k in order, so an output's bits depend neither on m nor on the tile shape.
+    """
+    rows, column_tile = locate_tile(m, BLOCK_M)
+    columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    _linear_tile(x, weight, bias, xa, b, residual, out, rows, columns, m, n, k, scale, RANK, EVEN_K, BLOCK_K)
+
+
+def matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, adapter: Adapter | None = None
+) -> Tensor:
+    """Returns x weight^T, plus the bias, the adapter's term and the residual if they are given."""
+    m, k = x.shape
+    n = weight.shape[0]
+    tile = choose_tile(m, n, x.dtype, x.device)
+    out = x.new_empty(m, n)
+    lora = LoraArguments.of([adapter])
+    grid = (ceil_div(m, tile.rows) * ceil_div(n, tile.columns),)
+    _matmul[grid](
+        aligned(x),
+        aligned(weight),
+        _aligned_or_none(bias),
+        _aligned_or_none(residual),
+        out,
+        m,
+        n,
+        k,
+        *lora.xa,
+        *lora.b,
+        lora.scale,
+        RANK=lora.rank,
+        EVEN_K=k % tile.depth == 0,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+@triton.jit
+def _select(is_q: tl.tensor, is_q_or_k: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor) -> tl.tensor:
+    return tl.where(is_q, q, tl.where(is_q_or_k, k, v))
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul_several(
+    x: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    v_weight: tl.tensor,
+    q_bias: tl.tensor,
+    k_bias: tl.tensor,
+    v_bias: tl.tensor,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    v_out: tl.tensor,
+    m: tl.tensor,
+    q_width: int,
+    kv_width: int,
+    k: int,
+    q_xa: tl.tensor,
+    k_xa: tl.tensor,
+    v_xa: tl.tensor,
+    q_b: tl.tensor,
+    k_b: tl.tensor,
+    v_b: tl.tensor,
+    scale: float,
+    RANK: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Each program computes one tile of one of three linear layers, which are named after their main use: q, k and v.
+
+    The column tiles of q come first, then those of k, then those of v. Once a program has selected its layer's tensors,
+    it does what `_matmul` does, and so gives the same bits.
+    """
+    rows, column_tile = locate_tile(m, BLOCK_M)
+    q_tiles = tl.cdiv(q_width, BLOCK_N)
+    kv_tiles = tl.cdiv(kv_width, BLOCK_N)
+    is_q = column_tile < q_tiles
+    is_q_or_k = column_tile < q_tiles + kv_tiles
+    weight = _select(is_q, is_q_or_k, q_weight, k_weight, v_weight)
+    out = _select(is_q, is_q_or_k, q_out, k_out, v_out)
+    first_tile = _select(is_q, is_q_or_k, 0, q_tiles, q_tiles + kv_tiles)
+    columns = (column_tile - first_tile) * BLOCK_N + tl.arange(0, BLOCK_N)
+    n = tl.where(is_q, q_width, kv_width)
+    xa = _select(is_q, is_q_or_k, q_xa, k_xa, v_xa) if RANK else None
+    b = _select(is_q, is_q_or_k, q_b, k_b, v_b) if RANK else None
+    bias = None if q_bias is None else _select(is_q, is_q_or_k, q_bias, k_bias, v_bias)
+    _linear_tile(x, weight, bias, xa, b, None, out, rows, columns, m, n, k, scale, RANK, EVEN_K, BLOCK_K)
+
+
+def matmul_several(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], adapters: Sequence[Adapter | None]
+) -> tuple[Tensor, ...]:
+    """Applies two or three linear layers to `x` in one launch.
+
+    The layers must have the same `Linear.kind`, and the second and third must be equally wide.
+    """
+    m, k = x.shape
+    widths = [weight.shape[0] for weight in weights]
+    tile = choose_tile(m, sum(widths), x.dtype, x.device)
+    outs = tuple(x.new_empty(m, width) for width in widths)
+    lora = LoraArguments.of(_pad_to_three(adapters))
+    column_tiles = sum(ceil_div(width, tile.columns) for width in widths)
+    grid = (ceil_div(m, tile.rows) * column_tiles,)
+    _matmul_several[grid](
+        aligned(x),
+        *map(aligned, _pad_to_three(weights)),
+        *map(_aligned_or_none, _pad_to_three(biases)),
+        *_pad_to_three(outs),
+        m,
+        widths[0],
+        widths[1],
+        k,
+        *lora.xa,
+        *lora.b,
+        lora.scale,
+        RANK=lora.rank,
+        EVEN_K=k % tile.depth == 0,
+        BLOCK_M=tile.rows,
+        BLOCK_N=tile.columns,
+        BLOCK_K=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return outs
+
+
+def _pad_to_three(items: Sequence[T]) -> list[T]:
+    """Repeats the second item if there are only two. The grid then has no program for the third, so it is not used."""
+    return [items[0], items[1], items[-1]]
+
+
+def _aligned_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else aligned(tensor)
