@@ -2,10 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo quick test lint install
 
 demo: install
 	$(BIN)/mmcot-ds demo
+
+# Lint, and the tests that start no other process and are not slow.
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -q -m 'not ranks and not slow'
 
 # Compiled first, or each of the many ranks would compile them again wherever Python is told to write no bytecode.
 test: lint

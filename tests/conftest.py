@@ -2,6 +2,10 @@ import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # threads that spin starve each other where ranks outnumber cores
 
+import multiprocessing.process
+import subprocess
+import sys
+
 import hypothesis
 import pytest
 import torch
@@ -27,6 +31,38 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Fails a test without the `ranks` marker as soon as it starts a Python process or joins a process group.
+
+    This is a hook and not a fixture, so that it also covers the set-up of fixtures with a wider scope.
+    """
+    if item.get_closest_marker("ranks"):
+        return (yield)
+
+    def refuse(*_, **__):
+        pytest.fail(
+            "This test starts ranks or a Python subprocess, or joins a process group. "
+            "Add @pytest.mark.ranks to it, which keeps it out of `make quick`."
+        )
+
+    real_init = subprocess.Popen.__init__
+
+    def start_unless_python(process, args, *rest, **options):
+        """Libraries run short programs of their own, such as a compiler, and those are allowed."""
+        if isinstance(args, list | tuple) and str(args[0]) == sys.executable:
+            refuse()
+        real_init(process, args, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subprocess.Popen, "__init__", start_unless_python)
+        patch.setattr(multiprocessing.process.BaseProcess, "start", refuse)
+        patch.setattr(torch.distributed, "init_process_group", refuse)
+        # The process group outlives the test that made it, but every job that joins the group ends with a barrier.
+        patch.setattr(torch.distributed, "barrier", refuse)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
