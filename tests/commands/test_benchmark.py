@@ -34,6 +34,7 @@ def spec(tmp_path):
     )
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("changes", [{}, {"teacher": "1.5B"}, {"lora_rank": 2}])
 def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights(spec, changes):
     pytest.importorskip("trl", reason="needs the bench extra")
@@ -53,6 +54,7 @@ def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights
     assert figures["ours"]["logprob_gap"] == 0
 
 
+@pytest.mark.ranks
 def test_ordered_runs_each_backend_with_the_setting_off_and_on(spec):
     figures = workloads.ordered(replace(spec, repeats=1))
     for sides in (figures["fsdp2"], figures["zero3"]):
@@ -60,12 +62,14 @@ def test_ordered_runs_each_backend_with_the_setting_off_and_on(spec):
         assert sides["off"]["logprob_gap"] == sides["on"]["logprob_gap"] == 0
 
 
+@pytest.mark.ranks
 def test_decode_samples_every_token_and_leaves_out_the_warm_up(spec):
     (case,) = workloads.decode(replace(spec, samples=1), ("135M",), (3,))["cases"]
     assert case["ours"]["tokens"] == 3 * 5
     assert case["ours"]["full_step_ms"]["count"] == case["peer"]["full_step_ms"]["count"] == 2
 
 
+@pytest.mark.ranks
 def test_interleaved_samples_mixed_responses_and_plain_text(spec):
     figures = workloads.interleaved(replace(spec, prompts=8, new_tokens=40, repeats=1), image_side=2)
     assert figures["text_only"]["tokens"] == 4 * 6
@@ -78,6 +82,7 @@ def test_the_longest_response_of_interleaved_fits_its_model(spec):
     assert full.prompt_tokens + 4 * full.new_tokens + 3 * 257 <= context
 
 
+@pytest.mark.ranks
 def test_scale_grows_one_size_at_a_time(spec):
     figures = workloads.scale(replace(spec, model="tiny", new_tokens=2, repeats=1, rows=50))
     cases = ("base", "samples", "response", "data")
@@ -86,6 +91,7 @@ def test_scale_grows_one_size_at_a_time(spec):
     assert [len(verdicts_of(next((spec.folder / case).glob("tmp*")), 1)) for case in cases] == [4, 40, 4, 4]
 
 
+@pytest.mark.ranks
 def test_every_schedule_samples_the_same_lengths(spec, monkeypatch):
     small = replace(spec, device="cpu", prompts=6, samples=4, new_tokens=18)
     monkeypatch.setitem(workloads.WORKLOADS, "schedule", workloads.Workload(lambda _: workloads.schedule(small), small))

@@ -6,6 +6,8 @@ import sys
 import pytest
 from helpers import ROOT
 
+pytestmark = pytest.mark.ranks
+
 JOB_COMMANDS = ("train", "eval", "prepare", "verify", "audit", "smoke")
 
 

@@ -68,6 +68,7 @@ def test_the_task_follows_its_rule_and_holds_its_problems_out(tmp_path):
     assert np.mean(is_blank_without_hint) == pytest.approx(0.6, abs=0.07)
 
 
+@pytest.mark.ranks
 def test_every_stage_runs_and_is_summed_up(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(stages, "UPDATES", {"sft": 12, "grpo": 1, "opd": 1})
     for name in ("SFT_ROWS", "TRAIN_ROWS", "EVAL_ROWS"):

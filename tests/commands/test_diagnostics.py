@@ -24,6 +24,8 @@ from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.run import trainer
 from tests.run.test_resume import files_of, flip_a_bit
 
+pytestmark = pytest.mark.ranks
+
 
 @pytest.fixture
 def tool(assets, tmp_path):

@@ -8,6 +8,8 @@ from helpers import as_arguments, read_jsonl, run_ranks, run_training, small_set
 
 from mmcot_ds.cli import main
 
+pytestmark = pytest.mark.ranks
+
 # Correct where the sample's hash is even, so that any other draw is likely to change the figures.
 REWARD = """
 import zlib

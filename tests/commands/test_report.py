@@ -47,6 +47,7 @@ def reported(pictures, tmp_path_factory):
     return config, (folder / "run" / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.ranks
 def test_tokens_are_shaded_by_the_teachers_disagreement(reported):
     config, page = reported
     t = load_rollouts(config.run.output_dir, 1)[4]  # the first sample of the row without images
@@ -58,6 +59,7 @@ def test_tokens_are_shaded_by_the_teachers_disagreement(reported):
     assert not re.search(r'(src|href)="(?!data:)', page)
 
 
+@pytest.mark.ranks
 def test_the_page_in_a_browser(reported, tmp_path):
     """Without its content policy, so that the escaping alone is what keeps text from running."""
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -85,6 +87,7 @@ def test_the_page_in_a_browser(reported, tmp_path):
     }
 
 
+@pytest.mark.ranks
 def test_wandbs_table_has_the_images(reported):
     pytest.importorskip("wandb")
     config, _ = reported
@@ -93,6 +96,7 @@ def test_wandbs_table_has_the_images(reported):
     assert len(json.loads(file.read_text())["data"][0][-1]) == 2 + len(first.images)
 
 
+@pytest.mark.ranks
 def test_a_run_whose_model_and_data_are_gone_is_still_reported(configure, assets, tmp_path):
     model, data = shutil.copytree(assets / "llama", tmp_path / "model"), write_jsonl(tmp_path / "d", [{"prompt": "1"}])
     log = run_training(

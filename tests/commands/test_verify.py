@@ -32,6 +32,8 @@ from mmcot_ds.run import trainer
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
 
+pytestmark = pytest.mark.ranks
+
 
 def verify(assets, output, *flags, **settings):
     """Through the command line. Returns the exit status and the report."""

@@ -175,6 +175,7 @@ def rows_by_schema(problem_image, reasoning_image):
     }
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("schema", rows_by_schema(b"", b""))
 def test_each_schema_trains_without_settings(configure, pictures, tmp_path, schema):
     problem_image = (pictures / "a.png").read_bytes()
@@ -206,6 +207,7 @@ def test_each_schema_trains_without_settings(configure, pictures, tmp_path, sche
     assert metrics_of(tmp_path / "run")[0]["grad_norm"] > 0
 
 
+@pytest.mark.ranks
 def test_long_prompts_are_skipped_and_counted_only_by_choice(configure, tmp_path):
     settings = {"data__max_prompt_tokens": 30, "rollout__prompts": 8, "run__updates": 1}
     with pytest.raises(

@@ -32,6 +32,8 @@ from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
 from mmcot_ds.run.trainer import Trainer
 
+pytestmark = pytest.mark.ranks
+
 
 @dataclass
 class Sample:

@@ -39,6 +39,7 @@ def shared_prefix_layout(device, bidirectional=False):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "dim", "bidirectional"), [(6, 2, 10, False), (2, 2, 128, True)])
+@pytest.mark.slow
 def test_attention(noise, heads, key_heads, dim, bidirectional, segments):
     q = noise(143, heads, dim)
     k = noise(143, key_heads, dim)

@@ -73,6 +73,7 @@ def test_a_weight_at_an_odd_address_gives_the_same_bits(noise):
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="on a GPU, every other test of a model runs on Triton's kernels")
 @pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.slow
 def test_a_model_samples_and_learns_on_tritons_kernels_as_on_the_cpus(assets, monkeypatch, rank):
     pytest.importorskip("triton")
     from mmcot_ds.kernels import cuda

@@ -150,6 +150,7 @@ def test_fused_operations_have_the_bits_of_their_parts(noise, rows, rank):
             assert same_bytes(case.fused(*case.tensors), expected)
 
 
+@pytest.mark.ranks
 def test_the_compiler_prefetches_both_operands_of_every_matmul(monkeypatch):
     """If Triton cannot prove an operand aligned, it loads it element by element, with no stages in shared memory."""
     pytest.importorskip("triton")

@@ -34,6 +34,8 @@ from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
 from mmcot_ds.run.trainer import Trainer
 
+pytestmark = pytest.mark.ranks
+
 
 def plain_loss(model, config, update):
     trajectories, loss = load_rollouts(config.run.output_dir, update), 0

@@ -37,6 +37,8 @@ from mmcot_ds.parallel import fsdp2
 from mmcot_ds.run.job import prepare_job
 from tests.models.test_image_models import Plain
 
+pytestmark = pytest.mark.ranks
+
 DRAWING = {"rollout__max_images": 3, "rollout__image_temperature": 1.2}
 TRAINED = {"model__vision__train": True}
 

@@ -77,6 +77,7 @@ def test_log_probs_and_gradients_match_transformers(plain, family, changes):
         assert relative_error({n: mine[n].grad for n in part}, {n: theirs[n].grad for n in part}) < 2e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("family", "changes"), CASES)
 def test_slots_threads_and_packing_change_no_bit(plain, family, changes, dtype, monkeypatch):

@@ -60,6 +60,7 @@ def everything(config):
     return state, json.dumps(untimed(run)), [draws_of(run, n + 1) for n in range(config.run.updates)]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("job", range(4))
 def test_clipped_updates_end_alike_on_every_backend_and_world_size(configure, pictures, tmp_path, job):
     """Each job meets each backend and each world size, and over the four each backend meets each world size."""
@@ -98,6 +99,7 @@ def train_with_planted_gradients(config):
     train(config)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_ranks_add_in_the_order_of_one_rank_only_with_the_ordered_sum(configure, tmp_path, backend, dtype):
@@ -125,6 +127,7 @@ def test_two_ranks_add_in_the_order_of_one_rank_only_with_the_ordered_sum(config
     assert summed_gradient(2, ordered_sum=True) == [4.0]
 
 
+@pytest.mark.ranks
 def test_a_run_resumed_twice_elsewhere_ends_like_the_unbroken_one(configure, pictures, tmp_path):
     settings = ORDERED | JOBS[2] | {"trainer__steps_per_batch": 2}
     unbroken = configure("zero2", run__updates=6, run__output_dir=tmp_path / "unbroken", **settings)
@@ -140,6 +143,7 @@ def in_small_messages(config):
     train(config)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("family", ["qwen3_vl", "janus"])
 def test_towers_offload_threads_and_message_sizes_change_nothing(configure, pictures, tmp_path, monkeypatch, family):
     settings = ORDERED | {"data__train": pictures / "pictures.jsonl", "rollout__prompts": 4, "rollout__samples": 2}
@@ -154,6 +158,7 @@ def test_towers_offload_threads_and_message_sizes_change_nothing(configure, pict
     assert all(result == results[0] for result in results)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_it_is_the_gradient_of_transformers_and_skips_a_nan(configure, backend):
     config = configure(backend, run__updates=3, checkpoint__every=1, checkpoint__keep=3, **RAW_GRADIENT)
@@ -188,6 +193,7 @@ def watching_what_is_held(config, file):
         file.write_text(json.dumps([max(held, default=0), max(reduced, default=0)]))
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
 def test_a_rank_holds_a_few_layers_of_gradients_and_the_backend_reduces_none(configure, tmp_path, backend):
     model = write_model(tmp_path / "deep", "llama", num_hidden_layers=12)
@@ -251,6 +257,7 @@ def test_the_optimizer_is_adamw_wherever_it_is_cut():
     assert same_bytes(run(cut_free.ShardInvariantAdamW, torch.float32, 0, 1, 7, 130, 299_998), whole)
 
 
+@pytest.mark.ranks
 def test_the_verifier_checks_both_sums(assets, tmp_path):
     flags = ["--updates", "3", "--backends", "zero3,fsdp2", "--world-sizes", "1,2", "--modes", "dynamic-cached"]
     status, report = verify(assets, tmp_path, *flags, model__dtype="bfloat16", **ORDERED)
@@ -274,6 +281,7 @@ def with_a_bit_flipped_in_update_2(config, folder, plain=False):
     history.run_history(config, folder, plain)
 
 
+@pytest.mark.ranks
 def test_the_verifier_names_the_first_update_and_parameter_that_differ(assets, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(driver, "run_history", with_a_bit_flipped_in_update_2)
     flags = ["--updates", "3", "--backends", "fsdp2", "--world-sizes", "2", "--modes", "static-cached"]

@@ -157,6 +157,7 @@ def test_images_are_sent_in_their_places(server):
     assert server.requests[1][2]["messages"][1]["content"].endswith("a<image>b")
 
 
+@pytest.mark.ranks
 def test_feedback_reaches_the_teacher_and_the_key_reaches_no_file(server, configure, tmp_path):
     server.replies = [(400, {}, KEY)] * 3 + [(200, {}, json.dumps({"score": 0, "feedback": f"12 {KEY}"}))]
     settings = {"reward__functions": ["judge"], "reward__judge": server.settings, "tracking__wandb": "offline"}

@@ -48,6 +48,7 @@ def large(tmp_path_factory):
     return folder
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
 def test_it_trains_exactly_on_policy(configure, large, backend):
     """8 prompts x 8 samples, with 256 prompt and 256 sampled tokens."""
@@ -61,6 +62,7 @@ def test_it_trains_exactly_on_policy(configure, large, backend):
     shutil.rmtree(config.run.output_dir)  # 17 GiB
 
 
+@pytest.mark.slow
 def test_distillation_holds_no_logits_for_each_token(tmp_path):
     tokens = TOKENS + [f"x{i}" for i in range(VOCABULARY - len(TOKENS))]
     student, teacher = (
@@ -77,6 +79,7 @@ def test_distillation_holds_no_logits_for_each_token(tmp_path):
     assert peaks[1] - peaks[0] < 0.05 * (20480 - 2048) * VOCABULARY
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("backend", "world_size", "lora"),
     [("zero3", 1, 0), ("fsdp2", 1, 0), ("zero3", 2, 0), ("fsdp2", 2, 0), ("fsdp2", 1, 32)],
@@ -116,6 +119,7 @@ def stock(large, dtype, trajectories, weights):
     return logits.detach(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
+@pytest.mark.slow
 def test_logits_and_gradients_match_transformers(large):
     assert not torch.backends.cuda.matmul.allow_tf32
     prompts = random_prompts(150, 150, vocabulary=VOCABULARY)

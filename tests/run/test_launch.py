@@ -29,6 +29,8 @@ from mmcot_ds.core.trajectory import digest
 from mmcot_ds.models.families import Family
 from mmcot_ds.parallel.context import join_ranks
 
+pytestmark = pytest.mark.ranks
+
 SCRIPT = ROOT / "launch" / "train.py"
 FAILING_REWARD = """
 import os, pathlib, time

@@ -38,6 +38,8 @@ from mmcot_ds.rewards.manager import RewardManager
 from mmcot_ds.rollout.model_runner import Decoder
 from mmcot_ds.run.trainer import Trainer
 
+pytestmark = pytest.mark.ranks
+
 STATE = ("master", "exp_avg", "exp_avg_sq")
 
 

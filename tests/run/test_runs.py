@@ -21,6 +21,7 @@ from mmcot_ds.cli import main
 from mmcot_ds.config.schema import TrackingConfig
 
 
+@pytest.mark.ranks
 def test_the_default_run_learns_an_easy_reward_in_a_few_updates(tmp_path):
     (tmp_path / "easy.py").write_text("def seven(completions): return [float('7' in str(c)) for c in completions]")
     settings = {"reward.functions": [f"{tmp_path}/easy.py:seven"], "run.updates": 8, "rollout.prompts": 4}
@@ -29,6 +30,7 @@ def test_the_default_run_learns_an_easy_reward_in_a_few_updates(tmp_path):
     assert after["eval/reward"] > before["eval/reward"] + 0.25
 
 
+@pytest.mark.ranks
 @pytest.mark.skipif(not LONG, reason="needs MMCOT_LONG=1")
 def test_the_default_run_learns(tmp_path):
     run_training(load_config(None, {"run.output_dir": tmp_path / "run", "tracking.wandb": "disabled"}))
@@ -36,6 +38,7 @@ def test_the_default_run_learns(tmp_path):
     assert after["eval/reward"] > before["eval/reward"] + 0.25
 
 
+@pytest.mark.ranks
 def test_the_run_directory(configure, assets, tmp_path):
     config = configure(
         "zero2", objective="both", data__eval=assets / "train.jsonl", eval__every=2, run__updates=3, checkpoint__every=1
@@ -65,6 +68,7 @@ def test_the_run_directory(configure, assets, tmp_path):
         load_rollouts(run, 4)
 
 
+@pytest.mark.ranks
 def test_opd_lowers_the_held_out_kl_and_evaluation_does_not_depend_on_the_ranks(configure, assets, tmp_path):
     settings = {"objective": "opd", "reward__functions": [], "data__eval": assets / "train.jsonl", "eval__samples": 4}
     run_training(configure("zero3", run__updates=12, **settings), 2)
@@ -74,6 +78,7 @@ def test_opd_lowers_the_held_out_kl_and_evaluation_does_not_depend_on_the_ranks(
     assert read_jsonl(tmp_path / "single" / "eval.jsonl")[0] == before
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("backend", [*BACKENDS, "zero3_offload"])
 def test_a_learning_rate_of_zero_in_bfloat16_exports_the_float32_weights_unchanged(
     configure, assets, tmp_path, backend
@@ -86,6 +91,7 @@ def test_a_learning_rate_of_zero_in_bfloat16_exports_the_float32_weights_unchang
     )
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("lora", [0, 2])
 def test_an_export_from_zero3_gives_the_log_probs_of_the_next_rollout(configure, tmp_path, lora):
     source = write_model(tmp_path / "source", "llama", dtype=torch.bfloat16, tie_word_embeddings=True)
@@ -114,6 +120,7 @@ def train_under_both_backends(first, second):
     train(second)
 
 
+@pytest.mark.ranks
 def test_one_process_can_train_twice(configure, tmp_path):
     second = configure("fsdp2", run__output_dir=tmp_path / "second", trainer__microbatch_tokens=4096)
     log = run_training(second, 2, action=partial(train_under_both_backends, configure("zero3")))
@@ -138,6 +145,7 @@ def wandb_records(run):
             pending = b""
 
 
+@pytest.mark.ranks
 def test_wandb_gets_the_config_the_metrics_and_a_table_of_samples(configure, assets, tmp_path):
     pytest.importorskip("wandb")
     run_training(configure(tracking__wandb="offline", data__eval=assets / "train.jsonl"), 2)

@@ -80,6 +80,7 @@ def plain_loss(config, student, teacher, reference):
     return sum(total / counts[key] for key, total in sums.items())
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(
     ("backend", "objective", "changes"),
     [
@@ -127,12 +128,14 @@ def verified(config, folder, world_sizes, modes, updates=None):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.ranks
 def test_the_verifier_passes(job, tmp_path):
     config = job(objective="hybrid", model__dtype="bfloat16", model__vision__train=True)
     report = verified(config, tmp_path, [1, 2], ["static-uncached", "dynamic-cached"])
     assert all(sum(case["images_trained"]) > 1 for case in report["cases"])
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("images", [[0, 0], [0, 2]])
 def test_the_verifier_passes_where_one_rank_or_none_draws(job, tmp_path, images):
     data = write_jsonl(tmp_path / "text.jsonl", [{"prompt": "draw"}])
@@ -144,6 +147,7 @@ def test_the_verifier_passes_where_one_rank_or_none_draws(job, tmp_path, images)
     assert ("vae2llm.weight" in report["reference"]["unused"]) == (images == [0, 0])
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize(("backend", "other"), [("zero3", "fsdp2"), ("fsdp2", "zero3")])
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_loads_elsewhere(job, tmp_path, backend, other):
     settings = {"rollout__prompts": 2, "checkpoint__every": 1, "run__updates": 2} | FIRST_IMAGE
@@ -158,6 +162,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one_and_loads_elsewhere(job, 
     assert same_bytes(saved(tmp_path / "same"), saved(unbroken)) and untimed(tmp_path / "same") == untimed(unbroken)
 
 
+@pytest.mark.ranks
 def test_the_ordered_sum_holds_for_adapters_on_one_expert(job, tmp_path):
     config = job(model__lora__rank=2, model__bagel__experts=["generation"], rollout__prompts=2, **FIRST_IMAGE)
     assert len(verified(config, tmp_path, [2], ["static-cached"], updates=2)["ordered"]["cases"]) == 2
@@ -185,6 +190,7 @@ def keeping_what_arrives(config):
     train(config)
 
 
+@pytest.mark.ranks
 def test_an_image_reaches_only_the_ranks_that_judge_it_and_train_on_it(job, tmp_path):
     config = job(run__updates=1, **FIRST_IMAGE)
     run_training(config, 4, action=keeping_what_arrives)
@@ -205,6 +211,7 @@ def test_a_demonstration_asks_as_the_model_would(job, bagel, tmp_path):
     assert texts(rollout__flow__ask="marker", rollout__flow__marker="x") == ["sox<|im_end|>", "7<|im_end|>"]
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("rank", [0, 2])
 def test_sft_lowers_both_losses_and_exports_in_the_published_layout(job, bagel, tmp_path, rank):
     config = job("zero3", data__train=demonstrations(bagel, tmp_path), run__updates=8, model__lora__rank=rank, **SFT)
@@ -228,6 +235,7 @@ def test_sft_lowers_both_losses_and_exports_in_the_published_layout(job, bagel, 
     assert same_bytes(after, expected) and len(Plain(job(model__path=tmp_path / "out")).sample()) == 12
 
 
+@pytest.mark.ranks
 def test_the_smoke_test_reaches_the_caps_and_the_report_shows_the_pictures(job, tmp_path):
     config = job(objective="opd-privileged", model__lora__rank=2, rollout__prompts=2)
     (tmp_path / "job.yaml").write_text(config.model_dump_json())
@@ -239,6 +247,7 @@ def test_the_smoke_test_reaches_the_caps_and_the_report_shows_the_pictures(job, 
     assert (tmp_path / "run" / "report.html").read_text().count("data:image/png") >= 12
 
 
+@pytest.mark.ranks
 def test_the_examples_run_and_measure_both_held_out_divergences(bagel, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     data = bagel.parent / "bagel.jsonl"

@@ -24,6 +24,7 @@ def job(configure, bagel):
     return partial(small_job, configure, bagel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_large_images_have_the_same_bits_in_any_batch_and_on_any_threads(job, dtype):
     """Large enough for torch to divide a sum between threads, and for several lots of denoising."""
