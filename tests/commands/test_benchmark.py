@@ -37,7 +37,6 @@ def spec(tmp_path):
 @pytest.mark.ranks
 @pytest.mark.parametrize("changes", [{}, {"teacher": "1.5B"}, {"lora_rank": 2}])
 def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights(spec, changes):
-    pytest.importorskip("trl", reason="needs the bench extra")
     figures = workloads.updates(replace(spec, **changes))
     # These are the inputs and outputs of a layer's seven projections: q, k, v, o, gate, up and down.
     projections = [(32, 32), (32, 16), (32, 16), (32, 32), (32, 40), (32, 40), (40, 32)]
