@@ -1,1 +1,1 @@
-"""The typed config, and how it is read from recipes, YAML files and overrides."""
+"""This package defines the typed config, and reads it from recipes, YAML files and command-line overrides."""

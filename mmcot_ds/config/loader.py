@@ -1,8 +1,8 @@
-"""Reads a recipe or YAML file, applies overrides, and words what is wrong with the result."""
+"""Builds a Config from a recipe or a YAML file and overrides, and explains what is wrong with an invalid one."""
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -18,15 +18,16 @@ from mmcot_ds.core.text_files import read_text
 Overrides = Iterable[str] | Mapping[str, Any]
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to convert: YAML reads 010 as eight, and 1e-6 as a word.
+class _StrictLoader(yaml.SafeLoader):
+    """Reads YAML with its scalars left as strings, and refuses a repeated key.
 
-    It also refuses a repeated key, where PyYAML would silently keep the last.
+    The schema converts the scalars, because PyYAML would read 010 as eight and 1e-6 as a string. Of a repeated key,
+    PyYAML would silently keep the last value.
     """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        first_character: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first_character, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -40,36 +41,47 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(config: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Config:
-    """`config` is a YAML file or a built-in recipe. `overrides` are "a.b=value" strings, or a mapping from "a.b".
+    """Returns the validated config from a YAML file or a built-in recipe, with the overrides applied.
 
-    Without `config`, the toy task runs, or the `grpo` recipe if the overrides name a model.
+    `overrides` are strings such as "trainer.lr=1e-6", or a mapping such as {"trainer.lr": 1e-6}. Without `config`, the
+    recipe is `grpo` if the overrides set `model.path`, and otherwise the toy task. Bad input raises InputError.
     """
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [_parse_override(o) for o in overrides]
+    if isinstance(overrides, Mapping):
+        changes = list(overrides.items())
+    else:
+        changes = [_parse_override(text) for text in overrides]
     if config is None:
-        config = "grpo" if any(key == "model.path" for key, _ in pairs) else "default"
-    tree = {"model": {}, "data": {}, "loss": dict(Config.model_fields["loss"].default)} | _read(os.fspath(config))
-    if isinstance(tree.setdefault("run", {}), dict):
-        tree["run"].setdefault("output_dir", f"runs/{Path(config).stem}")
-    return _validate(tree, pairs)
+        config = "grpo" if any(key == "model.path" for key, _ in changes) else "default"
+    # With `model` and `data` present, an error names the missing key and not its section. With the default `loss`
+    # present, an override adds to that loss, whereas a `loss` section in the file replaces it.
+    defaults = {"model": {}, "data": {}, "loss": dict(Config.model_fields["loss"].default)}
+    tree = defaults | _read_recipe_or_file(os.fspath(config))
+    run_section = tree.setdefault("run", {})
+    if isinstance(run_section, dict):
+        run_section.setdefault("output_dir", f"runs/{Path(config).stem}")
+    return _apply_and_validate(tree, changes)
 
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
-    """A checked copy of `config` with these dotted keys changed."""
-    return _validate(config.model_dump(), changes.items())
+    """Returns a validated copy of `config` with these dotted keys changed."""
+    return _apply_and_validate(config.model_dump(), changes.items())
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """The settings by dotted key."""
+    """Returns every setting by its dotted key, as a value that JSON can hold."""
 
     def leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in tree.items():
-            yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+            if isinstance(value, dict):
+                yield from leaves(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
 
     return dict(leaves(config.model_dump(mode="json"), ""))
 
 
 def known_keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
-    """The type of each dotted key, sections included."""
+    """Returns the type annotation of every dotted key, including the keys of the sections themselves."""
     keys: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field.annotation
@@ -82,8 +94,8 @@ def _is_section(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
-def _read(source: str) -> dict[str, Any]:
-    recipes = {f.name.removesuffix(".yaml"): f for f in (files("mmcot_ds") / "recipes").iterdir()}
+def _read_recipe_or_file(source: str) -> dict[str, Any]:
+    recipes = {file.name.removesuffix(".yaml"): file for file in (files("mmcot_ds") / "recipes").iterdir()}
     if source in recipes:
         text = recipes[source].read_text(encoding="utf-8")
     elif Path(source).suffix or Path(source).exists():
@@ -91,7 +103,7 @@ def _read(source: str) -> dict[str, Any]:
     else:
         raise InputError(f"--config: '{source}' is neither a file nor a recipe. {suggest(source, recipes)}")
     try:
-        tree = yaml.load(text, _Loader)
+        tree = yaml.load(text, _StrictLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not valid YAML: {error}") from None
     if not isinstance(tree, dict):
@@ -101,20 +113,28 @@ def _read(source: str) -> dict[str, Any]:
 
 
 def _parse_override(text: str) -> tuple[str, Any]:
+    """Splits "key=value", and reads the value as YAML unless the setting is a string."""
     key, equals, value = text.partition("=")
     if not equals or not key:
         raise InputError(f"'{text}' is not an override: write key=value, for example trainer.lr=1e-6.")
-    annotation = known_keys().get(key)
-    is_text = annotation is str or any(str in get_args(option) for option in get_args(annotation))
-    if is_text and get_origin(annotation) is not tuple:  # taken as typed: YAML would misread "a: b" or "#"
+    if _is_single_string(known_keys().get(key)):
+        # A string is taken as it was typed, because YAML would misread "a: b" or "#" in it.
         return key, None if value == "null" else value
     try:
-        return key, yaml.load(value, _Loader)
+        return key, yaml.load(value, _StrictLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{key}: can't read the value '{value}': {error}") from None
 
 
-def _validate(tree: dict[str, Any], changes: Iterable[tuple[str, Any]]) -> Config:
+def _is_single_string(annotation: Any) -> bool:
+    """Returns whether a setting of this type holds one string, which may be optional."""
+    if get_origin(annotation) is tuple:
+        return False
+    return annotation is str or any(str in get_args(option) for option in get_args(annotation))
+
+
+def _apply_and_validate(tree: dict[str, Any], changes: Iterable[tuple[str, Any]]) -> Config:
+    """Sets each dotted key in the nested `tree`, in place, and validates the result."""
     for key, value in changes:
         *parents, leaf = key.split(".")
         node = tree
@@ -126,17 +146,17 @@ def _validate(tree: dict[str, Any], changes: Iterable[tuple[str, Any]]) -> Confi
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+        distinct_messages = dict.fromkeys(map(_explain, error.errors()))
+        raise InputError("\n".join(distinct_messages)) from None
 
 
 def _explain(error: ErrorDetails) -> str:
-    key, value, keys = ".".join(map(str, error["loc"])), error["input"], known_keys()
+    """Rewrites one of pydantic's errors as a message that names the dotted key."""
+    key = ".".join(map(str, error["loc"]))
+    value = error["input"]
+    keys = known_keys()
     if error["type"] == "extra_forbidden":
-        while isinstance(value, dict) and value:
-            child, value = next(iter(value.items()))
-            key = f"{key}.{child}"
-        misplaced = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
-        return f"Unknown key '{key}'. {suggest(misplaced[0] if len(misplaced) == 1 else key, keys)}"
+        return _explain_unknown_key(key, value, keys)
     if error["type"] == "missing" and key in keys:
         return f"{key} is required: add {key}=... to the command, or set it in the config file."
     if get_origin(keys.get(key)) is Literal and isinstance(value, str):
@@ -145,5 +165,18 @@ def _explain(error: ErrorDetails) -> str:
         message = error["msg"].removeprefix("Value error, ")
         return f"{key}: {message}" if key else message
     if error["type"] == "model_type":
-        return f"{key} is a section, with the keys {', '.join(k for k in keys if k.startswith(key + '.'))}."
+        section_keys = [known for known in keys if known.startswith(f"{key}.")]
+        return f"{key} is a section, with the keys {', '.join(section_keys)}."
     return f"{key}: {error['msg']}, not {value!r}."
+
+
+def _explain_unknown_key(key: str, value: Any, keys: Collection[str]) -> str:
+    # pydantic reports only the first unknown part of a key, so the rest is recovered from the value.
+    while isinstance(value, dict) and value:
+        child, value = next(iter(value.items()))
+        key = f"{key}.{child}"
+    # If exactly one setting has the same last part, the user has probably put that setting in the wrong section.
+    last_part = key.rpartition(".")[2]
+    namesakes = [known for known in keys if known.endswith(f".{last_part}")]
+    best_guess = namesakes[0] if len(namesakes) == 1 else key
+    return f"Unknown key '{key}'. {suggest(best_guess, keys)}"

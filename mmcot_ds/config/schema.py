@@ -1,4 +1,4 @@
-"""Every setting, with its type and default. docs/configuration.md describes them."""
+"""Defines every setting, with its type and default. docs/configuration.md says what each setting means."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -12,9 +12,11 @@ from mmcot_ds.core.errors import suggest
 
 MODALITIES = ("text", "image")
 _ROUTES = ("all", "correct", "wrong", "invalid")
+_ROUTES_BY_OBJECTIVE = {"sft": ("all",), "grpo": _ROUTES, "opd": _ROUTES}
+# A loss component applies one objective to one modality of the samples on one route.
 LOSS_COMPONENTS = tuple(
     f"{objective}/{route}/{modality}"
-    for objective, routes in {"sft": ("all",), "grpo": _ROUTES, "opd": _ROUTES}.items()
+    for objective, routes in _ROUTES_BY_OBJECTIVE.items()
     for route in routes
     for modality in MODALITIES
 )
@@ -22,6 +24,8 @@ LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 
 class RunConfig(Section):
+    """`run` configures the seed, the number of updates, the output folder and what a resume may change."""
+
     seed: Annotated[Count, Field(lt=2**63)] = 0
     updates: Size = 100
     output_dir: Text = "runs/default"
@@ -29,13 +33,15 @@ class RunConfig(Section):
 
 
 class LoraConfig(Section):
+    """`model.lora` configures LoRA adapters. A rank of 0 means full fine-tuning."""
+
     rank: Count = 0
     alpha: Positive | None = None
     targets: Annotated[Names, Field(min_length=1)] = LORA_TARGETS
 
     @field_validator("targets")
     @classmethod
-    def _known_layers(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_targets(cls, targets: tuple[str, ...]) -> tuple[str, ...]:
         for target in targets:
             if target not in LORA_TARGETS:
                 raise ValueError(f"unknown layer '{target}'. {suggest(target, LORA_TARGETS)}")
@@ -43,12 +49,19 @@ class LoraConfig(Section):
 
 
 class VisionConfig(Section):
+    """`model.vision` configures a vision-language model's vision tower, and how its input images are prepared."""
+
     train: bool = False
     split_images: bool | None = None
     max_pixels: Size | None = None
 
 
 class CodecConfig(Section):
+    """`model.codec` configures the codec that turns images into discrete codes and back, for image generation.
+
+    Every setting except `name` belongs to the built-in codec, `pixels`.
+    """
+
     name: Text | None = None
     width: Size = 16
     height: Size = 16
@@ -57,17 +70,20 @@ class CodecConfig(Section):
     pixels_per_position: Size = 1
 
     @model_validator(mode="after")
-    def _describes_a_codec(self) -> Self:
+    def _check_codec(self) -> Self:
         if self.name not in (None, "pixels") and ":" not in str(self.name):
             raise ValueError(f"unknown codec '{self.name}'. Choose 'pixels', or name your own as file.py:function")
-        if self.name != "pixels" and set(self.model_dump(exclude_defaults=True)) - {"name"}:
-            raise ValueError("its sizes are for the built-in codec: set model.codec.name=pixels")
+        pixel_settings = set(self.model_dump(exclude_defaults=True)) - {"name"}
+        if pixel_settings and self.name != "pixels":
+            raise ValueError("every setting here except name is for the built-in codec: set model.codec.name=pixels")
         if self.width % self.pixels_per_position:
             raise ValueError("model.codec.pixels_per_position must divide model.codec.width")
         return self
 
 
 class ModelConfig(Section):
+    """`model` configures the student: where its weights are, its compute dtype, and which parts are trained."""
+
     path: Text
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     activation_checkpointing: bool = False
@@ -77,13 +93,15 @@ class ModelConfig(Section):
     bagel: BagelConfig = BagelConfig()
 
     @model_validator(mode="after")
-    def _an_adapter_can_hold_it(self) -> Self:
+    def _check_vision_is_frozen_under_lora(self) -> Self:
         if self.lora.rank and self.vision.train:
             raise ValueError("model.vision.train needs full fine-tuning: under LoRA the vision tower stays frozen")
         return self
 
 
 class TeacherConfig(Section):
+    """`teacher` configures the teacher for distillation: its weights, and the privileged prompt that it may read."""
+
     path: Text | None = None
     weights: Literal["initial", "current", "average"] = "initial"
     average_decay: Beta = 0.99
@@ -93,27 +111,35 @@ class TeacherConfig(Section):
 
     @field_validator("template")
     @classmethod
-    def _adds_to_the_prompt(cls, template: str | None) -> str | None:
-        if template is not None and "prompt" not in placeholders(template):
-            raise ValueError("it must contain {prompt}, or the teacher would not see the question")
-        if template is not None and template.strip() == "{prompt}":
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is None:
+            return None
+        if "prompt" not in placeholders(template):
+            raise ValueError("the template must contain {prompt}, or the teacher would not see the question")
+        if template.strip() == "{prompt}":
             raise ValueError("there is nothing to show the teacher: add a column, as in {answer}")
         return template
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
+    def _check_one_source_of_weights(self) -> Self:
         if self.path is not None and self.weights != "initial":
-            raise ValueError(f"teacher.weights={self.weights} means the student's own, so teacher.path must be unset")
+            raise ValueError(
+                f"teacher.weights={self.weights} uses the student's own weights, so teacher.path must be unset"
+            )
         return self
 
 
 class RoutingConfig(Section):
+    """`routing` configures how samples are sorted into routes by their first reward, and how the routes are treated."""
+
     mode: Literal["all", "privileged_wrong"] = "all"
     threshold: float = 1.0
     denominator: Literal["shared", "own"] = "shared"
 
 
 class ColumnsConfig(Section):
+    """`data.columns` names the data set's columns. A column that is left unset is recognised by its usual names."""
+
     prompt: Text | None = None
     answer: Text | None = None
     images: Text | None = None
@@ -122,6 +148,8 @@ class ColumnsConfig(Section):
 
 
 class DataConfig(Section):
+    """`data` configures the training and evaluation data sets, and how their rows become prompts."""
+
     train: Text
     eval: Text | None = None
     train_split: Text | None = None
@@ -137,6 +165,8 @@ class DataConfig(Section):
 
 
 class RolloutConfig(Section):
+    """`rollout` configures the size of a batch, how responses are sampled, and how the rollout engine runs."""
+
     prompts: Size = 8
     samples: Size = 8
     max_text_tokens: Size = 256
@@ -156,13 +186,15 @@ class RolloutConfig(Section):
     flow: FlowConfig = FlowConfig()
 
     @model_validator(mode="after")
-    def _images_are_allowed(self) -> Self:
+    def _check_image_settings_have_images(self) -> Self:
         if not self.max_images and (self.image_first or self.guidance != 1):
             raise ValueError("rollout.image_first and rollout.guidance need rollout.max_images of 1 or more")
         return self
 
 
 class JudgeConfig(Section):
+    """`reward.judge` configures the LLM judge, a built-in reward that asks an OpenAI-compatible server for a score."""
+
     url: Text | None = None
     model: Text | None = None
     key_variable: Text | None = None
@@ -175,20 +207,22 @@ class JudgeConfig(Section):
 
     @field_validator("url")
     @classmethod
-    def _holds_no_secret(cls, url: str | None) -> str | None:
+    def _check_url_holds_no_secret(cls, url: str | None) -> str | None:
         if url is not None and not re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url):
             raise ValueError("give an http(s) address without a password or a query, since the config is logged")
         return url
 
     @field_validator("key_variable")
     @classmethod
-    def _is_a_name(cls, name: str | None) -> str | None:
+    def _check_variable_name(cls, name: str | None) -> str | None:
         if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
             raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
         return name
 
 
 class RewardConfig(Section):
+    """`reward` configures which reward functions judge the samples, their weights, and how they are called."""
+
     functions: Names = ()
     weights: Annotated[tuple[float, ...], Listed] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
@@ -199,7 +233,7 @@ class RewardConfig(Section):
 
     @field_validator("format_pattern")
     @classmethod
-    def _compiles(cls, pattern: str) -> str:
+    def _check_pattern_compiles(cls, pattern: str) -> str:
         try:
             re.compile(pattern)
         except re.error as error:
@@ -207,13 +241,18 @@ class RewardConfig(Section):
         return pattern
 
     @model_validator(mode="after")
-    def _one_weight_each(self) -> Self:
+    def _check_one_weight_per_function(self) -> Self:
         if self.weights is not None and len(self.weights) != len(self.functions):
-            raise ValueError(f"{len(self.weights)} reward.weights for {len(self.functions)} reward.functions")
+            raise ValueError(
+                f"there are {len(self.weights)} reward.weights for {len(self.functions)} reward.functions. "
+                "Give one weight for each function"
+            )
         return self
 
 
 class GrpoConfig(Section):
+    """`grpo` configures the GRPO loss: its variant, clipping, advantage scaling and KL penalty."""
+
     variant: Literal["dapo", "original", "dr_grpo", "gspo", "cispo"] = "dapo"
     clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
     clip_high: NonNegative = 0.2
@@ -227,6 +266,8 @@ class GrpoConfig(Section):
 
 
 class OpdConfig(Section):
+    """`opd` configures the loss of on-policy distillation: which divergence is used, and over which tokens."""
+
     divergence: Literal["reverse_kl", "forward_kl", "jsd", "sampled_reverse_kl"] = "reverse_kl"
     jsd_beta: Annotated[float, Field(gt=0, lt=1)] = 0.5
     top_k: Count = 0
@@ -236,7 +277,7 @@ class OpdConfig(Section):
     clip: Positive | None = None
 
     @model_validator(mode="after")
-    def _top_k_leaves_a_distribution(self) -> Self:
+    def _check_top_k(self) -> Self:
         if self.top_k and self.divergence == "sampled_reverse_kl":
             raise ValueError("opd.top_k doesn't apply to sampled_reverse_kl, which reads only the sampled token")
         if self.top_k == 1 and not self.top_k_tail:
@@ -245,6 +286,8 @@ class OpdConfig(Section):
 
 
 class TrainerConfig(Section):
+    """`trainer` configures AdamW, the learning-rate schedule, and how a batch is cut into steps and micro-batches."""
+
     lr: NonNegative = 1e-6
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Count = 0
@@ -260,17 +303,23 @@ class TrainerConfig(Section):
 
 
 class EvalConfig(Section):
+    """`eval` configures how often the model is evaluated on `data.eval`, and on how many prompts and samples."""
+
     every: Count = 50
     samples: Size = 1
     max_prompts: Size | None = None
 
 
 class CheckpointConfig(Section):
+    """`checkpoint` configures how many updates pass between checkpoints, and how many checkpoints are kept."""
+
     every: Count = 50
     keep: Size = 2
 
 
 class ParallelConfig(Section):
+    """`parallel` configures the device and the backend. A `ds_config` selects DeepSpeed ZeRO instead of FSDP2."""
+
     device: Literal["auto", "cpu", "cuda"] = "auto"
     ds_config: Text | None = None
     timeout_seconds: Positive = 3600
@@ -278,6 +327,8 @@ class ParallelConfig(Section):
 
 
 class TrackingConfig(Section):
+    """`tracking` configures logging to wandb."""
+
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Text = "mmcot-ds"
     name: Text | None = None
@@ -285,6 +336,11 @@ class TrackingConfig(Section):
 
 
 class Config(Section):
+    """A Config holds every setting of a job. Use `load_config` to make one.
+
+    `loss` maps the name of a loss component, such as "grpo/all/text", to its weight.
+    """
+
     run: RunConfig = RunConfig()
     model: ModelConfig
     teacher: TeacherConfig = TeacherConfig()
@@ -303,29 +359,35 @@ class Config(Section):
 
     @property
     def components(self) -> dict[str, float]:
-        """Those with a weight. The ones for images count only where images may be drawn."""
+        """The weight of each loss component that is trained, in the order of `LOSS_COMPONENTS`.
+
+        Components with a weight of zero are left out. So are the image components, unless samples may contain images.
+        """
         names = [name for name in LOSS_COMPONENTS if self.rollout.max_images or not name.endswith("/image")]
         return {name: self.loss[name] for name in names if self.loss.get(name, 0)}
 
     def uses(self, objective: str) -> bool:
+        """Returns whether any component of this objective ("sft", "grpo" or "opd") is trained."""
         return any(name.startswith(f"{objective}/") for name in self.components)
 
     @property
     def is_privileged(self) -> bool:
-        """Whether the teacher sees more than the student, for any route."""
+        """Whether the teacher reads a privileged prompt, which tells it more than the student knows, on any route."""
         return self.routing.mode == "privileged_wrong" or self.teacher.always_privileged
 
     @field_validator("loss")
     @classmethod
-    def _known_components(cls, loss: dict[str, float]) -> dict[str, float]:
+    def _check_component_names(cls, loss: dict[str, float]) -> dict[str, float]:
         for name in loss:
             if name not in LOSS_COMPONENTS:
                 raise ValueError(f"unknown component '{name}'. {suggest(name, LOSS_COMPONENTS)}")
         return loss
 
     @model_validator(mode="after")
-    def _something_to_learn(self) -> Self:
+    def _check_some_component_has_weight(self) -> Self:
         if not self.components:
-            remark = " Those for images need rollout.max_images." if any(self.loss.values()) else ""
-            raise ValueError(f"loss: no component has a weight above zero, so there is nothing to learn from.{remark}")
+            message = "loss: no component has a weight above zero, so there is nothing to learn from."
+            if any(self.loss.values()):
+                message += " Image components count only if rollout.max_images is 1 or more."
+            raise ValueError(message)
         return self

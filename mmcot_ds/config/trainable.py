@@ -1,4 +1,4 @@
-"""Refuses a config whose settings are each valid, but which would not train as its author meant."""
+"""Refuses a config whose settings are valid one by one, but together would not train as the author meant."""
 
 from mmcot_ds.config.schema import Config
 from mmcot_ds.config.template import placeholders
@@ -6,48 +6,101 @@ from mmcot_ds.core.errors import InputError
 
 
 def check_trainable(config: Config) -> None:
-    teacher, rewards, distils = config.teacher, config.reward.functions, config.uses("opd")
+    """Checks that the objectives, rewards and teacher fit together. Raises InputError for the first conflict."""
+    _check_sft_runs_alone(config)
+    _check_needed_rewards_are_set(config)
+    _check_teacher_settings_are_used(config)
+    _check_teacher_differs_from_student(config)
+    _check_template_can_be_filled(config)
+    _check_grpo_settings(config)
+    _check_every_step_gets_a_sample(config)
+
+
+def _check_sft_runs_alone(config: Config) -> None:
+    if config.uses("sft") and (config.uses("opd") or config.uses("grpo")):
+        raise InputError(
+            "SFT trains on the data's completions, and can't share a run with GRPO or OPD, which train on samples. "
+            "Give a weight either to the sft components of the loss or to the others."
+        )
+
+
+def _check_needed_rewards_are_set(config: Config) -> None:
+    if config.reward.functions:
+        return
+    advice = "set reward.functions, for example to [final_number]."
+    if config.uses("grpo"):
+        raise InputError(f"GRPO needs a reward: {advice}")
     routes = {name.split("/")[1] for name in config.components}
-    distilled = {name.split("/")[1] for name in config.components if name.startswith("opd/")}
-    by_verdict, wanted = config.routing.mode == "privileged_wrong", placeholders(teacher.template or "")
-    samples = config.rollout.prompts * (1 if config.uses("sft") else config.rollout.samples)
-    faults = {
-        "SFT trains on the data's completions, and can't share a run with GRPO or OPD, which train on samples.": (
-            config.uses("sft") and (distils or config.uses("grpo"))
-        ),
-        "GRPO needs a reward: set reward.functions, for example to [final_number].": (
-            config.uses("grpo") and not rewards
-        ),
-        "Routing by verdict needs a reward: set reward.functions, for example to [final_number].": (
-            (by_verdict or routes != {"all"} or "sibling" in wanted) and not rewards
-        ),
-        "teacher.path or teacher.weights is set, but nothing uses it: choose --config opd, or set loss.opd/all/text.": (
-            not distils and (teacher.path is not None or teacher.weights != "initial" or teacher.always_privileged)
-        ),
-        "routing.mode is privileged_wrong, but nothing distils the wrong route: set loss.opd/wrong/text.": (
-            by_verdict and not distilled & {"all", "wrong"}
-        ),
-        "teacher.template is set, but no teacher sees it: set routing.mode=privileged_wrong, or "
-        "teacher.always_privileged=true.": teacher.template is not None and not config.is_privileged,
-        "OPD needs a teacher that differs from the student: set teacher.path, or routing.mode=privileged_wrong.": (
-            distils
-            and teacher.path is None
-            and not config.is_privileged
-            and (teacher.weights == "current" or not config.uses("grpo"))
-        ),
-        "teacher.template names {feedback}, but no built-in reward gives any except 'judge': add that, or your own.": (
-            "feedback" in wanted and not any(":" in name or name == "judge" for name in rewards)
-        ),
-        "teacher.template names {sibling}, which needs rollout.samples of 2 or more.": (
-            "sibling" in wanted and config.rollout.samples < 2
-        ),
-        "GRPO on flow steps needs them to be random: raise rollout.flow.noise, or give grpo's image components no "
-        "weight.": not config.rollout.flow.noise
-        and any(name.startswith("grpo/") and name.endswith("/image") for name in config.components),
-        "grpo.kl_weight is set, but no grpo component has a weight.": config.grpo.kl_weight and not config.uses("grpo"),
-        f"trainer.steps_per_batch is more than the batch's {samples} samples.": config.trainer.steps_per_batch
-        > samples,
-    }
-    for message, found in faults.items():
-        if found:
-            raise InputError(message)
+    if config.routing.mode == "privileged_wrong" or routes != {"all"} or _template_names(config, "sibling"):
+        raise InputError(f"Routing by verdict needs a reward: {advice}")
+
+
+def _check_teacher_settings_are_used(config: Config) -> None:
+    teacher = config.teacher
+    teacher_is_configured = teacher.path is not None or teacher.weights != "initial" or teacher.always_privileged
+    if teacher_is_configured and not config.uses("opd"):
+        raise InputError(
+            "teacher.path, teacher.weights or teacher.always_privileged is set, but nothing uses it: choose "
+            "--config opd, or set loss.opd/all/text."
+        )
+    distils_wrong_samples = any(name.startswith(("opd/all/", "opd/wrong/")) for name in config.components)
+    if config.routing.mode == "privileged_wrong" and not distils_wrong_samples:
+        raise InputError(
+            "routing.mode is privileged_wrong, but nothing distils the wrong route: set loss.opd/wrong/text."
+        )
+    if teacher.template is not None and not config.is_privileged:
+        raise InputError(
+            "teacher.template is set, but no teacher sees it: set routing.mode=privileged_wrong, or "
+            "teacher.always_privileged=true."
+        )
+
+
+def _check_teacher_differs_from_student(config: Config) -> None:
+    if not config.uses("opd") or config.teacher.path is not None or config.is_privileged:
+        return
+    # The teacher is a copy of the student and reads the same prompt. The two differ only if the teacher lags behind
+    # while GRPO moves the student.
+    if config.teacher.weights == "current" or not config.uses("grpo"):
+        raise InputError(
+            "OPD needs a teacher that differs from the student: set teacher.path, or routing.mode=privileged_wrong."
+        )
+
+
+def _check_template_can_be_filled(config: Config) -> None:
+    # A name with a colon is the user's own file.py:function, which may return feedback.
+    may_give_feedback = any(":" in name or name == "judge" for name in config.reward.functions)
+    if _template_names(config, "feedback") and not may_give_feedback:
+        raise InputError(
+            "teacher.template names {feedback}, but no built-in reward gives any except 'judge'. Add 'judge' or a "
+            "reward of your own to reward.functions."
+        )
+    if _template_names(config, "sibling") and config.rollout.samples < 2:
+        raise InputError("teacher.template names {sibling}, which needs rollout.samples of 2 or more.")
+
+
+def _check_grpo_settings(config: Config) -> None:
+    trains_on_images = any(name.startswith("grpo/") and name.endswith("/image") for name in config.components)
+    if trains_on_images and not config.rollout.flow.noise:
+        raise InputError(
+            "GRPO on flow steps needs them to be random: raise rollout.flow.noise, or give grpo's image components no "
+            "weight."
+        )
+    if config.grpo.kl_weight and not config.uses("grpo"):
+        raise InputError(
+            "grpo.kl_weight is set, but no grpo component has a weight: set loss.grpo/all/text, or grpo.kl_weight=0."
+        )
+
+
+def _check_every_step_gets_a_sample(config: Config) -> None:
+    samples_per_prompt = 1 if config.uses("sft") else config.rollout.samples
+    batch_size = config.rollout.prompts * samples_per_prompt
+    if config.trainer.steps_per_batch > batch_size:
+        raise InputError(
+            f"trainer.steps_per_batch is more than the batch's {batch_size} samples. Lower it, or raise "
+            "rollout.prompts."
+        )
+
+
+def _template_names(config: Config, placeholder: str) -> bool:
+    """Returns whether `teacher.template` contains this placeholder."""
+    return placeholder in placeholders(config.teacher.template or "")

@@ -1,5 +1,6 @@
-# Privileged OPD of both experts of BAGEL-7B-MoT or a fine-tune of it, on eight 80 GB GPUs.
-# Needs model.path and data.train. See docs/bagel.md for rollout.flow.ask.
+# Trains both experts of BAGEL-7B-MoT, or of a fine-tune of it, in full by privileged on-policy distillation.
+# The settings are sized for eight 80 GB GPUs.
+# Set model.path and data.train to use this recipe. docs/bagel.md says how to choose rollout.flow.ask.
 model:
   activation_checkpointing: true
 teacher:

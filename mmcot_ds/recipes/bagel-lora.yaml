@@ -1,5 +1,6 @@
-# Privileged OPD of BAGEL-7B-MoT or a fine-tune of it, with adapters on both experts, on one 80 GB GPU.
-# Needs model.path and data.train. See docs/bagel.md for rollout.flow.ask.
+# Trains LoRA adapters on both experts of BAGEL-7B-MoT, or of a fine-tune of it, by privileged on-policy distillation.
+# The settings are sized for one 80 GB GPU.
+# Set model.path and data.train to use this recipe. docs/bagel.md says how to choose rollout.flow.ask.
 model:
   activation_checkpointing: true
   lora:

@@ -1,4 +1,4 @@
-# GRPO teaches a tiny, randomly initialised model to name the larger of two digits. Needs no download.
+# GRPO teaches a tiny, randomly initialised model to name the larger of two digits. Nothing is downloaded.
 run:
   updates: 60
 model:

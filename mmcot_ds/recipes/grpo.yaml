@@ -1,4 +1,5 @@
-# GRPO with the token-mean loss. Needs model.path and data.train.
+# Trains by GRPO, with the loss averaged over all tokens as in DAPO.
+# Set model.path and data.train to use this recipe.
 loss:
   grpo/all/text: 1.0
   grpo/all/image: 1.0

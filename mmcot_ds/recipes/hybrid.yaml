@@ -1,5 +1,6 @@
-# A teacher who has seen the answer corrects the wrong samples, and GRPO trains the others.
-# The teacher is the initial weights. Needs model.path and data.train.
+# Distils wrong samples from a teacher whose prompt includes the answer, and trains correct and invalid ones by GRPO.
+# The teacher has the student's initial weights.
+# Set model.path and data.train to use this recipe.
 routing:
   mode: privileged_wrong
 loss:

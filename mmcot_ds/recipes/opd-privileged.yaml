@@ -1,5 +1,7 @@
-# A teacher who has seen the answer corrects the wrong samples, and the plain teacher anchors the correct ones.
-# The teacher is the initial weights. Needs model.path and data.train.
+# Distils wrong samples from a teacher whose prompt includes the answer. Correct samples are distilled from the same
+# teacher without the answer, which keeps the student close to where it started.
+# The teacher has the student's initial weights.
+# Set model.path and data.train to use this recipe.
 routing:
   mode: privileged_wrong
 loss:

@@ -1,4 +1,5 @@
-# On-policy distillation by full-vocabulary reverse KL. Needs model.path, teacher.path and data.train.
+# Trains by on-policy distillation, with the reverse KL over the full vocabulary.
+# Set model.path, teacher.path and data.train to use this recipe.
 loss:
   opd/all/text: 1.0
   opd/all/image: 1.0

@@ -1,4 +1,5 @@
-# Supervised fine-tuning on each row's completion, which may hold images. Needs model.path and data.train.
+# Trains by supervised fine-tuning on each row's completion, which may contain images.
+# Set model.path and data.train to use this recipe.
 loss:
   sft/all/text: 1.0
   sft/all/image: 1.0

@@ -1,3 +1,5 @@
+"""Checks that recipes, YAML files and overrides load, and that each kind of bad config gets a clear error."""
+
 import re
 
 import pytest
@@ -28,8 +30,10 @@ REQUIRED = ["model.path=m", "data.train=d.jsonl"]
         ("loss.grpo/all/text=0.5", 0.5),
     ],
 )
-def test_overrides(override, value):
-    assert flatten(load_config("grpo", [*REQUIRED, override]))[override.partition("=")[0]] == value
+def test_an_override_is_read_as_the_type_of_its_setting(override, value):
+    key = override.partition("=")[0]
+    settings = flatten(load_config("grpo", [*REQUIRED, override]))
+    assert settings[key] == value
 
 
 @pytest.mark.parametrize(
@@ -98,12 +102,14 @@ def test_settings_that_do_not_train_as_meant_are_refused(recipe, overrides, mess
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_yaml_file(tmp_path, encoding):
+def test_a_yaml_file_loads_with_windows_line_ends_and_an_empty_section(tmp_path, encoding):
     text = "model:\r\n  path: m\r\ndata: {train: d}\r\nrollout:\r\n"
     text += "loss:\r\n  opd/all/text: 1\r\ntrainer:\r\n  lr: 3e-6\r\n"
     (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
     config = load_config(tmp_path / "mine.yaml", {"teacher.path": tmp_path})
-    assert (config.trainer.lr, config.loss, config.run.output_dir) == (3e-6, {"opd/all/text": 1}, "runs/mine")
+    assert config.trainer.lr == 3e-6
+    assert config.loss == {"opd/all/text": 1}
+    assert config.run.output_dir == "runs/mine"
 
 
 @pytest.mark.parametrize(
@@ -147,5 +153,8 @@ def test_the_schema_lists_only_components_that_exist():
 
 
 def test_the_manual_lists_every_key_and_no_other():
-    documented = re.findall(r"^\| `([a-z]+\.[^`]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    assert set(documented) == {key for key in flatten(load_config()) if "/" not in key} | {"loss.<component>"}
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    documented = re.findall(r"^\| `([a-z]+\.[^`]+)` \|", manual, re.MULTILINE)
+    # One row of the manual stands for all the loss components, whose names contain slashes.
+    settings = {key for key in flatten(load_config()) if "/" not in key}
+    assert set(documented) == settings | {"loss.<component>"}
