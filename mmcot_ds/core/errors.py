@@ -1,15 +1,15 @@
-"""Errors that the user can mend, and help with wording them."""
+"""Defines the error for faults that the user can fix, and a helper that suggests the name they meant."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
-    """A fault in the config, data, rewards or launch. The command line shows its message without a traceback."""
+    """Reports a fault in the config, data, rewards or launch. The command line shows it without a traceback."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to `word`, or all of them if none is near."""
+    """Returns a sentence that names the choice nearest to `word`, or lists every choice if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = get_close_matches(word.lower(), by_lower_case, n=1)
     if nearest:

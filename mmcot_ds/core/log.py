@@ -1,11 +1,14 @@
-"""Shows our log on the terminal, unless the program that calls us has set up logging itself."""
+"""Shows the package's log on the terminal."""
 
 import logging
 import sys
 
 
-class _CurrentStderr(logging.Handler):
-    """The progress bar replaces sys.stderr while it runs, so that lines appear above it."""
+class _CurrentStderrHandler(logging.Handler):
+    """Prints each record to whatever `sys.stderr` is at that moment.
+
+    The progress bar replaces `sys.stderr` while it runs, so that printed lines appear above the bar.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -13,8 +16,10 @@ class _CurrentStderr(logging.Handler):
 
 
 def show_log() -> None:
+    """Sends the package's log to stderr, unless the calling program has set up logging itself."""
     logger = logging.getLogger("mmcot_ds")
     if not logger.hasHandlers():
-        logger.addHandler(_CurrentStderr())
+        logger.addHandler(_CurrentStderrHandler())
         logger.setLevel(logging.INFO)
-        logger.propagate = False  # libraries add handlers to the root logger later, which would repeat each line
+        # Libraries add handlers to the root logger later, and those handlers would repeat every line.
+        logger.propagate = False

@@ -1,4 +1,4 @@
-"""Group-relative policy optimisation."""
+"""Computes the advantages and the loss of group-relative policy optimisation (GRPO) and its variants."""
 
 import statistics
 from collections.abc import Sequence
@@ -9,39 +9,56 @@ from torch import Tensor
 from mmcot_ds.config.schema import GrpoConfig
 from mmcot_ds.objectives.scores import Scores
 
-# The variants that average over each sequence first, and then over the sequences.
+# These variants average the loss within each sequence first, and then over the sequences.
 SEQUENCE_MEANS = ("original", "gspo")
 
 
 def group_advantages(rewards: Sequence[float | None], config: GrpoConfig) -> list[float | None]:
-    """A sample without a reward gets no advantage, and has no say in the mean or the deviation."""
-    known = [reward for reward in rewards if reward is not None]
-    if len(known) < 2:
+    """Returns the advantage of each sample in one group: its reward minus the group's mean, optionally scaled.
+
+    A sample without a reward gets no advantage, and is left out of the mean and the standard deviation.
+    """
+    known_rewards = [reward for reward in rewards if reward is not None]
+    if len(known_rewards) < 2:
         return [None if reward is None else 0.0 for reward in rewards]
-    mean = statistics.mean(known)  # exact, so equal rewards give exactly zero
-    scale = statistics.stdev(known) + config.std_eps if config.scale_by_std and config.variant != "dr_grpo" else 1.0
+    # `statistics.mean` is exact, so equal rewards give advantages of exactly zero.
+    mean = statistics.mean(known_rewards)
+    scale = 1.0
+    if config.scale_by_std and config.variant != "dr_grpo":
+        scale = statistics.stdev(known_rewards) + config.std_eps
     return [None if reward is None else (reward - mean) / scale for reward in rewards]
 
 
 def policy_loss(
     scores: Scores, advantages: Tensor, config: GrpoConfig, modality: str = "text"
 ) -> tuple[Tensor, Tensor]:
-    """Each action's loss, and whether the clip holds it."""
+    """Returns each action's policy-gradient loss, and whether its importance ratio was clipped."""
     log_ratio = scores.log_ratios
-    if config.variant == "gspo":  # not index_add, whose sums have no fixed order on a GPU
-        log_ratio = torch.cat([part.mean().expand(len(part)) for part in log_ratio.split(scores.lengths)])
+    if config.variant == "gspo":
+        # Every action gets its sequence's mean. `index_add` would add in no fixed order on a GPU, hence the loop.
+        sequences = log_ratio.split(scores.lengths)
+        log_ratio = torch.cat([sequence.mean().expand(len(sequence)) for sequence in sequences])
     ratio = log_ratio.exp()
     if config.variant == "cispo":
-        return -ratio.detach().clamp(max=config.cispo_cap) * advantages * scores.log_probs, ratio > config.cispo_cap
-    low, high = config.clip_low, config.clip_high
-    if modality == "image":
-        low, high = [config.flow_clip] * 2 if scores.is_flow else [config.image_clip_low, config.image_clip_high]
-    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    is_clipped = clipped < plain
-    return -torch.where(is_clipped, clipped, plain), is_clipped
+        capped_ratio = ratio.detach().clamp(max=config.cispo_cap)
+        return -capped_ratio * advantages * scores.log_probs, ratio > config.cispo_cap
+    low, high = _clip_range(scores, config, modality)
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - low, 1 + high) * advantages
+    is_clipped = clipped < unclipped
+    return -torch.where(is_clipped, clipped, unclipped), is_clipped
+
+
+def _clip_range(scores: Scores, config: GrpoConfig, modality: str) -> tuple[float, float]:
+    """Returns how far the importance ratio may fall below 1, and how far it may rise above 1."""
+    if modality != "image":
+        return config.clip_low, config.clip_high
+    if scores.is_flow:
+        return config.flow_clip, config.flow_clip
+    return config.image_clip_low, config.image_clip_high
 
 
 def reference_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
-    """An estimate of KL(policy || reference) at each action, which is never negative."""
+    """Returns the k3 estimate of KL(policy || reference) at each action, which is never negative."""
     log_ratio = reference_log_probs - log_probs
     return log_ratio.expm1() - log_ratio

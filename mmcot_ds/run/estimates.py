@@ -1,4 +1,7 @@
-"""Held-out figures with their standard errors. A prompt is one observation, since its samples are alike."""
+"""Estimates evaluation metrics and their standard errors.
+
+The samples for one prompt are correlated, so each prompt counts as one observation.
+"""
 
 import math
 from collections import defaultdict
@@ -7,10 +10,15 @@ from collections.abc import Iterable, Sequence
 from mmcot_ds.experience.metrics import Metrics
 from mmcot_ds.objectives.outcome import Outcome, is_correct
 
-Part = tuple[int, float, int]  # a group, a sum, and how many things were summed
+# A partial sum: the group that it belongs to, the sum itself, and the number of values in the sum.
+Part = tuple[int, float, int]
 
 
 def mean_and_error(parts: Iterable[Part]) -> tuple[float | None, float | None]:
+    """Returns the mean of all the values, and its standard error clustered by group.
+
+    The mean is None if there are no values, and the error is None if there are fewer than two groups.
+    """
     sums: dict[int, float] = defaultdict(float)
     counts: dict[int, int] = defaultdict(int)
     for group, total, count in parts:
@@ -18,27 +26,42 @@ def mean_and_error(parts: Iterable[Part]) -> tuple[float | None, float | None]:
         counts[group] += count
     if not sums:
         return None, None
-    size, groups = sum(counts.values()), len(sums)
-    mean = math.fsum(sums.values()) / size
-    squares = math.fsum((sums[group] - mean * counts[group]) ** 2 for group in sums)
-    return mean, math.sqrt(squares * groups / (groups - 1)) / size if groups > 1 else None
+    num_values = sum(counts.values())
+    num_groups = len(sums)
+    mean = math.fsum(sums.values()) / num_values
+    if num_groups == 1:
+        return mean, None
+    squared_residuals = math.fsum((sums[group] - mean * counts[group]) ** 2 for group in sums)
+    return mean, math.sqrt(squared_residuals * num_groups / (num_groups - 1)) / num_values
 
 
-def pass_at(k: int, verdicts: Sequence[bool]) -> float:
-    """The chance that k of these samples, drawn without replacement, hold a correct one."""
-    return 1 - math.comb(verdicts.count(False), k) / math.comb(len(verdicts), k)
+def pass_at(k: int, correct: Sequence[bool]) -> float:
+    """Returns the chance that k of a group's samples, drawn without replacement, include a correct one."""
+    return 1 - math.comb(correct.count(False), k) / math.comb(len(correct), k)
 
 
 def accuracy_metrics(outcomes: Sequence[Outcome], threshold: float, samples: int) -> Metrics:
-    """Over the samples with a verdict. pass@k is given for the powers of two, and for all the samples."""
-    verdicts: dict[int, list[bool]] = defaultdict(list)
+    """Returns the mean reward, the accuracy and pass@k with their standard errors, over the samples with a verdict.
+
+    k runs over the powers of two up to `samples`, which is the size of a group, and over `samples` itself.
+    """
+    correct_by_group: dict[int, list[bool]] = defaultdict(list)
     for outcome in outcomes:
-        if (correct := is_correct(outcome.rewards, threshold)) is not None:
-            verdicts[outcome.group].append(correct)
-    figures = {
-        "reward": mean_and_error((o.group, o.reward, 1) for o in outcomes if o.reward is not None),
-        "accuracy": mean_and_error((group, sum(each), len(each)) for group, each in verdicts.items()),
+        sample_is_correct = is_correct(outcome.rewards, threshold)
+        if sample_is_correct is not None:
+            correct_by_group[outcome.group].append(sample_is_correct)
+
+    parts: dict[str, list[Part]] = {
+        "reward": [(outcome.group, outcome.reward, 1) for outcome in outcomes if outcome.reward is not None],
+        "accuracy": [(group, sum(correct), len(correct)) for group, correct in correct_by_group.items()],
     }
-    for k in sorted({*(2**i for i in range(samples.bit_length())), samples}):
-        figures[f"pass@{k}"] = mean_and_error((g, pass_at(k, v), 1) for g, v in verdicts.items() if len(v) >= k)
-    return {key: x for name, pair in figures.items() for key, x in zip((name, f"{name}_stderr"), pair, strict=True)}
+    powers_of_two = {2**exponent for exponent in range(samples.bit_length())}
+    for k in sorted(powers_of_two | {samples}):
+        parts[f"pass@{k}"] = [
+            (group, pass_at(k, correct), 1) for group, correct in correct_by_group.items() if len(correct) >= k
+        ]
+
+    metrics: Metrics = {}
+    for name, metric_parts in parts.items():
+        metrics[name], metrics[f"{name}_stderr"] = mean_and_error(metric_parts)
+    return metrics
