@@ -1,5 +1,6 @@
-"""What the trainer needs of a sharding backend, and the optimizer that all of them use."""
+"""Defines the interface of a sharding backend (ZeRO or FSDP2), and the optimizer that every backend uses."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
 from dataclasses import dataclass
@@ -12,17 +13,21 @@ from mmcot_ds.config.schema import TrainerConfig
 from mmcot_ds.models.policy import Policy, Use
 from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
 
-# A parameter's whole master value by name, in any dtype that float32 holds exactly. Read one at a time.
+# Returns the whole master weights of the named parameter, in any dtype that float32 holds exactly. A backend asks for
+# one parameter at a time, so the masters need not all be in memory at once.
 Masters = Callable[[str], Tensor]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """The run of a flattened parameter that this rank owns, possibly empty. The tensors are live float32 views."""
+    """A shard is the contiguous part of a flattened parameter, and of its optimizer state, that this rank owns.
+
+    It may be empty. Its tensors are float32 views of the backend's own storage, so writing to them changes the backend.
+    """
 
     name: str
     shape: tuple[int, ...]  # of the whole parameter
-    start: int
+    start: int  # index into the flattened parameter
     master: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
@@ -30,40 +35,50 @@ class Shard:
 
 
 class Backend(ABC):
-    """Every rank must call `forward` and `backward` the same number of times before each `step`."""
+    """A backend shards a policy over the ranks, sums its gradients and steps its optimizer.
+
+    Every rank must call `forward` and `backward` the same number of times before each `step`. A round is one such pair
+    of calls on all ranks, and so runs up to one micro-batch on each rank.
+    """
 
     @abstractmethod
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
-        """Calls the policy. `last` marks the final micro-batch of the step."""
+        """Calls the policy. `last` marks the final round of the step."""
 
     @abstractmethod
     def backward(self, loss: Tensor, left: int) -> None:
-        """Adds to the gradient, which is the SUM over micro-batches and ranks.
+        """Adds this loss's gradient to the step's gradient, which is the SUM over micro-batches and ranks.
 
-        `left` is how many of the step's micro-batches are in this round or a later one, over all ranks.
+        `left` is the number of the step's micro-batches, over all ranks, that are in this round or a later one.
         """
 
     @abstractmethod
     def step(self, lr: float, uses: Set[Use]) -> float:
-        """Clips, steps and clears. Returns the norm before clipping; if that is not finite, no rank has stepped.
+        """Clips the gradient, steps the optimizer, clears the gradient and returns its norm before clipping.
 
-        Parameters that need something which is not in `uses` saw only dummy inputs, and are left as they are.
+        If the norm is not finite, no rank has stepped. `uses` says what the step's samples contained. Parameters that
+        those samples did not use ran only on dummy inputs, and are not stepped.
         """
 
     @abstractmethod
     def shards(self) -> list[Shard]:
-        """One for each parameter, in the same order on every rank."""
+        """Returns this rank's shard of each parameter, in the same order on every rank."""
 
 
 def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
-    """Matrices decay; norms and biases don't. Groups are few, since ZeRO steps them one by one."""
-    members: dict[tuple[bool, tuple[Use, ...]], list[Tensor]] = {}
+    """Returns an AdamW that applies weight decay to matrices, and not to norms or biases.
+
+    Parameters share a group if they have the same decay and the same entry in `policy.needs()`, which the group keeps
+    under "needs". That makes few groups, which matters because ZeRO steps them one by one.
+    """
     needs = policy.needs()
+    parameters_by_group: dict[tuple[bool, tuple[Use, ...]], list[Tensor]] = {}
     for name, parameter in policy.named_parameters():
-        members.setdefault((parameter.ndim > 1, needs.get(name, ())), []).append(parameter)
+        is_matrix = parameter.ndim > 1
+        parameters_by_group.setdefault((is_matrix, needs.get(name, ())), []).append(parameter)
     groups = [
-        {"params": parameters, "weight_decay": config.weight_decay if is_matrix else 0.0, "needs": needed}
-        for (is_matrix, needed), parameters in members.items()
+        {"params": parameters, "weight_decay": config.weight_decay if is_matrix else 0.0, "needs": group_needs}
+        for (is_matrix, group_needs), parameters in parameters_by_group.items()
     ]
     if config.ordered_sum:
         return ShardInvariantAdamW(groups, config.lr, config.betas, config.eps)
@@ -71,17 +86,22 @@ def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
 
 
 def idle_parameters(optimizer: torch.optim.Optimizer, uses: Set[Use]) -> list[Tensor]:
-    """AdamW passes over a parameter whose gradient is None, whereas a zero one lets momentum and decay move it."""
-    groups = [group for group in optimizer.param_groups if group["needs"] and uses.isdisjoint(group["needs"])]
-    return [parameter for group in groups for parameter in group["params"]]
+    """Returns the parameters that a step with these `uses` ran only on dummy inputs.
+
+    The caller sets their gradients to None, which makes AdamW skip them. With a gradient of zero, momentum and weight
+    decay would still move them.
+    """
+    idle_groups = [group for group in optimizer.param_groups if group["needs"] and uses.isdisjoint(group["needs"])]
+    return [parameter for group in idle_groups for parameter in group["params"]]
 
 
 def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """The parameter's state, made now as AdamW would make it in its first step, so that it can be saved or loaded."""
+    """Returns a parameter's AdamW state, creating it if needed so that it can be saved or loaded before any step."""
     state = optimizer.state[parameter]
     if not state:
         state["step"] = torch.zeros((), device=parameter.device)
-        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
+        state["exp_avg"] = torch.zeros_like(parameter)
+        state["exp_avg_sq"] = torch.zeros_like(parameter)
     return state
 
 
@@ -91,5 +111,12 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
 
 
 def clip_factor(norm: float, limit: float) -> float:
-    """As `torch.nn.utils.clip_grad_norm_` has it. A limit of 0 turns clipping off."""
+    """Returns the factor by which `torch.nn.utils.clip_grad_norm_` would scale. A limit of 0 turns clipping off."""
     return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+
+
+def clip_in_place(gradients: list[Tensor], norm: float, limit: float) -> None:
+    """Scales the gradients down if `norm`, their norm over all ranks, is finite and above `limit`."""
+    factor = clip_factor(norm, limit)
+    if math.isfinite(norm) and factor < 1:
+        torch._foreach_mul_(gradients, factor)

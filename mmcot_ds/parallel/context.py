@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the small messages that pass between them."""
+"""Connects this process to the other ranks, and passes small messages between them."""
 
 import atexit
 import itertools
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,115 +21,175 @@ from mmcot_ds.parallel.failures import FailureWatch
 
 @dataclass(frozen=True)
 class ProcessContext:
+    """A ProcessContext tells a process its rank and device, and lets it communicate with the other ranks.
+
+    `barrier`, `exchange` and `share` are collectives, so every rank must call them in the same order.
+    """
+
     rank: int
     world_size: int
     device: torch.device
-    places: tuple[str, ...]  # each rank's host and device
-    shares_gpu: bool  # whether any ranks do
+    places: tuple[str, ...]  # each rank's host and device, as in "node1 cuda:0"
+    shares_gpu: bool  # whether any two ranks use the same GPU
     store: dist.Store
-    messages: Any  # a gloo group, so that messages never wait for a GPU
-    counters: Iterator[int]
+    message_group: Any  # a gloo group, so that messages never wait for a GPU
+    counter_ids: Iterator[int]
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def barrier(self) -> None:
-        dist.barrier(self.messages)
+        dist.barrier(self.message_group)
 
     def exchange(self, outgoing: Sequence[bytes]) -> list[bytes]:
-        """Sends `outgoing[r]` to rank r, and returns what each rank sent here. No part may be empty."""
-        sizes_out = [len(part) for part in outgoing]
-        sizes = torch.empty(self.world_size, dtype=torch.int64)
-        dist.all_to_all_single(sizes, torch.tensor(sizes_out), group=self.messages)
+        """Sends `outgoing[r]` to rank r, and returns what each rank sent to this one. No message may be empty."""
+        send_sizes = [len(message) for message in outgoing]
+        size_buffer = torch.empty(self.world_size, dtype=torch.int64)
+        dist.all_to_all_single(size_buffer, torch.tensor(send_sizes), group=self.message_group)
+        receive_sizes = size_buffer.tolist()
         sent = torch.frombuffer(bytearray(b"".join(outgoing)), dtype=torch.uint8)
-        received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
-        dist.all_to_all_single(received, sent, sizes.tolist(), sizes_out, group=self.messages)
-        return [part.numpy().tobytes() for part in received.split(sizes.tolist())]
+        received = torch.empty(sum(receive_sizes), dtype=torch.uint8)
+        dist.all_to_all_single(received, sent, receive_sizes, send_sizes, group=self.message_group)
+        return [message.numpy().tobytes() for message in received.split(receive_sizes)]
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's value, by way of JSON, which carries floats exactly."""
-        return [json.loads(part) for part in self.exchange([json.dumps(value).encode()] * self.world_size)]
+        """Returns every rank's `value`, in rank order. The values travel as JSON, which carries floats exactly."""
+        encoded = json.dumps(value).encode()
+        return [json.loads(message) for message in self.exchange([encoded] * self.world_size)]
 
     def new_counter(self) -> Callable[[int], int]:
-        """An atomic add on a counter that starts at zero. Every rank must make its counters in the same order."""
-        key = f"counter/{next(self.counters)}"
+        """Returns a function that atomically adds to a counter shared by all ranks, and returns the new total.
+
+        The counter starts at zero. Every rank must create its counters in the same order.
+        """
+        key = f"counter/{next(self.counter_ids)}"
         return lambda amount: self.store.add(key, amount)
 
 
-# The process group lasts as long as the process: DeepSpeed keeps references to it that can't be reset.
-_joined: ProcessContext | None = None
-_jobs = itertools.count()
+class _Placement(NamedTuple):
+    """Says where one rank runs."""
+
+    host: str
+    gpu_uuid: str  # empty on a CPU
+    device: str
+
+
+# The process group lasts as long as the process, because DeepSpeed keeps references to it that can't be reset.
+_process_context: ProcessContext | None = None
+_job_ids = itertools.count()
 
 
 @contextmanager
 def join_ranks(config: ParallelConfig) -> Iterator[ProcessContext]:
-    """Meets the ranks that the launcher started, if any. An error on one of them inside the block ends them all."""
-    global _joined
-    if _joined is None:
-        _joined = _join(config)
-    if config.device not in ("auto", _joined.device.type):
-        raise InputError(f"parallel.device: this process already trains on {_joined.device.type}. Start another.")
-    store = dist.PrefixStore(f"mmcot_ds/job-{next(_jobs)}", _joined.store)
-    context = replace(_joined, store=store, counters=itertools.count())
+    """Connects to the other ranks that the launcher started, if any, and yields the context for one job.
+
+    An error on any rank inside the block ends every rank. Later jobs in the same process reuse the connection, each
+    with its own keys in the store.
+    """
+    global _process_context
+    if _process_context is None:
+        _process_context = _connect(config)
+    device_type = _process_context.device.type
+    if config.device not in ("auto", device_type):
+        raise InputError(
+            f"parallel.device: this process already trains on {device_type}. Start a new process to use "
+            f"{config.device}."
+        )
+    store = dist.PrefixStore(f"mmcot_ds/job-{next(_job_ids)}", _process_context.store)
+    context = replace(_process_context, store=store, counter_ids=itertools.count())
     with FailureWatch(store, context.rank) if context.world_size > 1 else nullcontext():
         yield context
         context.barrier()
 
 
 def choose_device(config: ParallelConfig) -> torch.device:
+    """Returns this rank's device. If that is a GPU, it also becomes torch's current device."""
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise InputError("parallel.device is cuda, but torch finds no GPU.")
-    # Some launchers show each rank only its own GPU. Ranks that really share one are found by its UUID.
+    # The index wraps around because some launchers show each rank only its own GPU. Ranks that really share a GPU are
+    # detected later, by its UUID.
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
 
 def check_sharing(gpus: Sequence[str], allowed: bool) -> bool:
-    """Whether ranks share a GPU, given each rank's."""
+    """Returns whether two ranks share a GPU, given each rank's GPU UUID. Raises InputError if that is not allowed."""
     for rank, gpu in enumerate(gpus):
-        if (first := gpus.index(gpu)) != rank:
-            if not allowed:
-                raise InputError(
-                    f"Ranks {first} and {rank} would share one GPU. Start at most one rank for each GPU or, for tests, "
-                    "set parallel.allow_shared_gpu=true, which communicates over gloo."
-                )
-            return True
+        first_rank = gpus.index(gpu)
+        if first_rank == rank:
+            continue
+        if not allowed:
+            raise InputError(
+                f"Ranks {first_rank} and {rank} would share one GPU. Start at most one rank for each GPU or, for "
+                "tests, set parallel.allow_shared_gpu=true, which communicates over gloo."
+            )
+        return True
     return False
 
 
-def _join(config: ParallelConfig) -> ProcessContext:
-    device, timeout = choose_device(config), timedelta(seconds=config.timeout_seconds)
-    os.environ["DS_ACCELERATOR"] = device.type  # DeepSpeed decides on import, and other libraries may import it
-    if dist.is_initialized():
-        store, rank, world_size = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-    elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    else:
-        store, rank, world_size = dist.HashStore(), 0, 1
-        stay_on_loopback()
-    # torchrun keeps its store when it restarts the workers, and the old attempt's keys with it.
-    store = dist.PrefixStore(f"mmcot_ds/attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
-    store.set(f"place/{rank}", json.dumps([socket.gethostname(), gpu, str(device)]))
-    hosts, gpus, devices = zip(*(json.loads(store.get(f"place/{r}")) for r in range(world_size)), strict=True)
+def _connect(config: ParallelConfig) -> ProcessContext:
+    """Meets the other ranks and creates the process groups. This runs once in a process."""
+    device = choose_device(config)
+    timeout = timedelta(seconds=config.timeout_seconds)
+    # DeepSpeed chooses its accelerator when it is imported, and another library may be the first to import it.
+    os.environ["DS_ACCELERATOR"] = device.type
+    store, rank, world_size = _rendezvous(timeout)
+    placements = _share_placements(store, rank, world_size, device)
+    gpus = [placement.gpu_uuid for placement in placements]
     shares_gpu = device.type == "cuda" and check_sharing(gpus, config.allow_shared_gpu)
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // hosts.count(hosts[rank])))
+        ranks_on_host = sum(placement.host == placements[rank].host for placement in placements)
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" and not shares_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    messages = dist.new_group(backend="gloo", timeout=timeout)
-    places = tuple(f"{host} {name}" for host, name in zip(hosts, devices, strict=True))
-    return ProcessContext(rank, world_size, device, places, shares_gpu, store, messages, itertools.count())
+    return ProcessContext(
+        rank=rank,
+        world_size=world_size,
+        device=device,
+        places=tuple(f"{placement.host} {placement.device}" for placement in placements),
+        shares_gpu=shares_gpu,
+        store=store,
+        message_group=dist.new_group(backend="gloo", timeout=timeout),
+        counter_ids=itertools.count(),
+    )
+
+
+def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """Returns the store that all ranks share, this process's rank, and the world size."""
+    if dist.is_initialized():
+        store = dist.distributed_c10d._get_default_store()
+        rank = dist.get_rank()
+        world_size = dist.get_world_size()
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        store, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+    else:
+        store = dist.HashStore()
+        rank = 0
+        world_size = 1
+        stay_on_loopback()
+    # When torchrun restarts the workers it keeps its store, and with it the keys of the previous attempt.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return dist.PrefixStore(f"mmcot_ds/attempt-{attempt}", store), rank, world_size
+
+
+def _share_placements(store: dist.Store, rank: int, world_size: int, device: torch.device) -> list[_Placement]:
+    """Returns where each rank runs. This uses the store, because the answer decides between NCCL and gloo."""
+    gpu_uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    store.set(f"place/{rank}", json.dumps(_Placement(socket.gethostname(), gpu_uuid, str(device))))
+    return [_Placement(*json.loads(store.get(f"place/{peer}"))) for peer in range(world_size)]
 
 
 def stay_on_loopback() -> None:
-    """For ranks on one host. Gloo would otherwise listen on whatever the host's name resolves to."""
+    """Makes gloo and NCCL use the loopback interface, for a job whose ranks are all on one host.
+
+    Gloo would otherwise listen on whatever address the host's name resolves to.
+    """
     if any(name == "lo" for _, name in socket.if_nameindex()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -1,4 +1,8 @@
-"""FSDP2: float32 shards, gathered a unit at a time in the compute dtype and reduce-scattered in float32."""
+"""Implements the backend on PyTorch's FSDP2.
+
+Each rank keeps float32 shards. FSDP2 gathers them one unit at a time in the compute dtype, and reduce-scatters the
+gradients in float32.
+"""
 
 import math
 from collections.abc import Set
@@ -7,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -20,46 +24,67 @@ from mmcot_ds.parallel.backend import (
     Shard,
     adam_state,
     build_optimizer,
-    clip_factor,
+    clip_in_place,
     idle_parameters,
     set_lr,
 )
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.parallel.ordered import OrderedSum
+from mmcot_ds.parallel.shard_invariant import flat_local_view
 
-_NORM_CHUNK = 1 << 24  # elements widened to float64 at a time
+_NORM_CHUNK = 1 << 24  # elements converted to float64 at a time
 
 
 class Fsdp2Backend(Backend):
+    """Shards a policy with FSDP2. Gradients are summed by FSDP2's reduce-scatter, or else by the ordered sum."""
+
     def __init__(self, policy: Policy, masters: Masters, config: TrainerConfig, context: ProcessContext) -> None:
-        self._policy, self._config, self._context = policy, config, context
+        self._policy = policy
+        self._config = config
+        self._context = context
         mesh = init_device_mesh(context.device.type, (context.world_size,))
-        # Inputs are left alone: the rotary tables must stay in float32.
-        precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
-        unsharded = {parameter: name for name, parameter in policy.named_parameters()}
-        self._ordered = OrderedSum(policy, context) if config.ordered_sum else None
-        for unit in [*policy.units, policy]:
-            own = {unsharded.pop(p): p for p in unit.parameters() if p in unsharded}
-            for name, parameter in own.items():  # widened only now, so that no rank holds the whole model in float32
-                parameter.data = masters(name).to(context.device, torch.float32, copy=True)
-            sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=precision)
-            # A SUM takes both calls on every unit. Those on the root don't reach its children.
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-            if self._ordered is not None:
-                self._watch(unit, list(own), self._ordered)
+        self._ordered_sum = OrderedSum(policy, context) if config.ordered_sum else None
+        names_by_unit = self._shard_units(masters, mesh)
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
-        if self._ordered is not None:
-            self._ordered.allocate(self.shards())
+        if self._ordered_sum is not None:
+            for unit, names in names_by_unit.items():
+                self._watch_gathered_parameters(unit, names, self._ordered_sum)
+            self._ordered_sum.allocate(self.shards())
 
-    def _watch(self, unit: torch.nn.Module, names: list[str], ordered: OrderedSum) -> None:
-        """Gradients come to the gathered parameters, which FSDP2 makes in a unit's first call and then keeps."""
+    def _shard_units(self, masters: Masters, mesh: DeviceMesh) -> dict[nn.Module, list[str]]:
+        """Shards each unit and then the root, and returns the names of the parameters that each of them manages."""
+        policy = self._policy
+        # FSDP2 would cast a unit's inputs to the compute dtype, but the rotary tables must stay in float32.
+        precision = MixedPrecisionPolicy(policy.dtype, torch.float32, cast_forward_inputs=False)
+        unsharded = {parameter: name for name, parameter in policy.named_parameters()}
+        names_by_unit = {}
+        for unit in [*policy.units, policy]:
+            parameters = {
+                unsharded.pop(parameter): parameter for parameter in unit.parameters() if parameter in unsharded
+            }
+            # The masters are loaded one unit at a time, so that no rank holds the whole model in float32.
+            for name, parameter in parameters.items():
+                parameter.data = masters(name).to(self._context.device, torch.float32, copy=True)
+            sharded: Any = fully_shard(unit, mesh=mesh, mp_policy=precision)
+            # FSDP2 averages gradients over the ranks. A SUM takes both of these calls, since with the first alone FSDP2
+            # uses PREMUL_SUM, which gloo lacks. Every unit needs them, since calls on the root don't reach children.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+            names_by_unit[unit] = list(parameters)
+        return names_by_unit
+
+    def _watch_gathered_parameters(self, unit: nn.Module, names: list[str], ordered_sum: OrderedSum) -> None:
+        """Hands the unit's parameters to the ordered sum during the unit's first forward pass.
+
+        Autograd gives its gradients to the gathered parameters. FSDP2 creates those in the first forward pass, and
+        reuses them afterwards.
+        """
 
         def watch_once(*_: Any) -> None:
             handle.remove()
             for name in names:
-                ordered.watch(name, self._policy.get_parameter(name))
+                ordered_sum.watch(name, self._policy.get_parameter(name))
 
         handle = unit.register_forward_pre_hook(watch_once)
 
@@ -67,49 +92,69 @@ class Fsdp2Backend(Backend):
         return self._policy(*inputs)
 
     def backward(self, loss: Tensor, left: int) -> None:
-        with self._ordered.backward_pass(left) if self._ordered else nullcontext():
+        with self._ordered_sum.backward_pass(left) if self._ordered_sum else nullcontext():
             loss.backward()
 
     @torch.no_grad()
     def step(self, lr: float, uses: Set[Use]) -> float:
-        norm = self._clip() if self._ordered is None else self._hand_over(self._ordered)
+        if self._ordered_sum is None:
+            norm = self._clip_reduced_gradients()
+            self._step_optimizer(norm, lr, uses)
+        else:
+            norm = self._ordered_sum.clip(self._config.max_grad_norm)
+            self._assign_gradients(self._ordered_sum.gradients)
+            self._step_optimizer(norm, lr, uses)
+            self._ordered_sum.clear()
+        return norm
+
+    def _clip_reduced_gradients(self) -> float:
+        """Clips the gradients that FSDP2 reduced, and returns their norm over all ranks before clipping."""
+        gradients = [parameter.grad.to_local() for parameter in self._parameters.values()]
+        chunks = (chunk for gradient in gradients for chunk in gradient.flatten().split(_NORM_CHUNK))
+        chunk_norms = torch.stack([torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in chunks])
+        sum_of_squares = chunk_norms.square().sum()
+        dist.all_reduce(sum_of_squares)
+        norm = math.sqrt(sum_of_squares.item())
+        clip_in_place(gradients, norm, self._config.max_grad_norm)
+        return norm
+
+    def _assign_gradients(self, gradients: dict[str, Tensor]) -> None:
+        """Sets each sharded parameter's gradient from the flat gradient of this rank's shard."""
+        for name, parameter in self._parameters.items():
+            local_gradient = gradients[name].view(parameter.to_local().shape)
+            parameter.grad = DTensor.from_local(
+                local_gradient,
+                parameter.device_mesh,
+                parameter.placements,
+                shape=parameter.shape,
+                stride=parameter.stride(),
+            )
+
+    def _step_optimizer(self, norm: float, lr: float, uses: Set[Use]) -> None:
+        """Steps the parameters that were really used, unless the norm is not finite, and drops the gradients."""
         if math.isfinite(norm):
             set_lr(self._optimizer, lr)
             for parameter in idle_parameters(self._optimizer, uses):
                 parameter.grad = None
             self._optimizer.step()
         self._optimizer.zero_grad()
-        if self._ordered is not None:
-            self._ordered.clear()
-        return norm
-
-    def _clip(self) -> float:
-        grads = [parameter.grad.to_local() for parameter in self._parameters.values()]
-        chunks = (chunk for grad in grads for chunk in grad.flatten().split(_NORM_CHUNK))
-        squares = torch.stack([torch.linalg.vector_norm(c, dtype=torch.float64) for c in chunks]).square().sum()
-        dist.all_reduce(squares)
-        norm = math.sqrt(squares.item())
-        if math.isfinite(norm) and (factor := clip_factor(norm, self._config.max_grad_norm)) < 1:
-            torch._foreach_mul_(grads, factor)
-        return norm
-
-    def _hand_over(self, ordered: OrderedSum) -> float:
-        norm = ordered.clip(self._config.max_grad_norm)
-        for name, p in self._parameters.items():
-            local = ordered.gradients[name].view(p.to_local().shape)
-            p.grad = DTensor.from_local(local, p.device_mesh, p.placements, shape=p.shape, stride=p.stride())
-        return norm
 
     @torch.no_grad()
     def shards(self) -> list[Shard]:
-        shards = []
-        for name, parameter in self._parameters.items():
-            state: dict[str, Any] = adam_state(self._optimizer, parameter)
-            rows = len(parameter)
-            first_row = min(rows, -(-rows // self._context.world_size) * self._context.rank)
-            master, exp_avg, exp_avg_sq = (
-                x.to_local().detach().view(-1) for x in (parameter, state["exp_avg"], state["exp_avg_sq"])
-            )
-            start = first_row * parameter.numel() // rows
-            shards.append(Shard(name, tuple(parameter.shape), start, master, exp_avg, exp_avg_sq, state["step"]))
-        return shards
+        return [self._shard_of(name, parameter) for name, parameter in self._parameters.items()]
+
+    def _shard_of(self, name: str, parameter: Any) -> Shard:
+        state: dict[str, Any] = adam_state(self._optimizer, parameter)
+        # FSDP2 splits the first dimension as `torch.chunk` does, so the last ranks may get fewer rows or none.
+        rows = len(parameter)
+        rows_per_rank = math.ceil(rows / self._context.world_size)
+        first_row = min(rows, rows_per_rank * self._context.rank)
+        return Shard(
+            name=name,
+            shape=tuple(parameter.shape),
+            start=first_row * parameter.numel() // rows,
+            master=flat_local_view(parameter),
+            exp_avg=flat_local_view(state["exp_avg"]),
+            exp_avg_sq=flat_local_view(state["exp_avg_sq"]),
+            step=state["step"],
+        )

@@ -1,12 +1,17 @@
-"""DeepSpeed ZeRO, stages 1 to 3. DeepSpeed shards, reduces, measures the norm and steps our AdamW."""
+"""Implements the backend on DeepSpeed ZeRO, stages 1 to 3.
+
+DeepSpeed shards the state, reduces the gradients, measures their norm and steps the AdamW that it is given. Hooks on
+that optimizer adjust the gradients just before it steps.
+"""
 
 import logging
 import math
 import os
 import warnings
-from collections.abc import Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,29 +33,22 @@ from mmcot_ds.parallel.ordered import OrderedSum
 from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
 
 
-def _import_deepspeed(context: ProcessContext) -> Any:
-    os.environ.setdefault("LOCAL_RANK", "0")
-    if context.device.type == "cuda":  # DeepSpeed takes the local rank for the index of the GPU
-        os.environ["LOCAL_RANK"] = str(context.device.index)
-    import deepspeed
+class _ShardLocation(NamedTuple):
+    """Says where DeepSpeed keeps this rank's shard of one parameter."""
 
-    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
-    # It calls collectives by names that torch 2.13 deprecates, which the user can do nothing about.
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
-    # On a CPU it would spend minutes compiling a shared-memory all-reduce, and fail without a compiler.
-    # Nothing else reads this table, and filling it would run compilers too.
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-    if ShardInvariantAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
-        supported.append(ShardInvariantAdamW)
-    return deepspeed
+    partition: Tensor  # a flat float32 tensor with this rank's masters of several parameters
+    offset: int  # index into the partition
+    start: int  # index into the flattened parameter
+    length: int
 
-
-def _input_requires_grad(unit: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
-    """Stage 3 reduces a leaf's gradients when its input's arrives. After frozen embeddings, none would."""
-    inputs[0].requires_grad_()
+    def view_of(self, tensor: Tensor) -> Tensor:
+        """Returns the shard's part of a tensor that is laid out like the partition, such as a moment."""
+        return tensor.detach()[self.offset : self.offset + self.length]
 
 
 class ZeroBackend(Backend):
+    """Shards a policy with DeepSpeed ZeRO. Gradients are summed by DeepSpeed, or else by the ordered sum."""
+
     def __init__(
         self,
         policy: Policy,
@@ -60,114 +58,225 @@ class ZeroBackend(Backend):
         ds_config: dict[str, Any],
     ) -> None:
         deepspeed = _import_deepspeed(context)
-        self._config, self._context = config, context
+        self._config = config
+        self._context = context
         self._stage = ds_config["zero_optimization"]["stage"]
-        # Stage 3 can only average over ranks. It does so in float32, and we multiply back there: scaling the loss
-        # instead would change the rounding of a bfloat16 backward pass.
-        self._to_sum = context.world_size if self._stage == 3 else 1
+        # Stage 3 can only average gradients over the ranks. It does so in float32, where this factor restores the sum.
+        # Scaling the loss instead would change the rounding of a bfloat16 backward pass.
+        self._factor_to_sum = context.world_size if self._stage == 3 else 1
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
+        # The shapes are recorded now, because stage 3 empties the parameters.
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+
+        # `step` passes these to the optimizer's hooks, which run inside DeepSpeed's step.
+        self._uses: Set[Use] = frozenset()
+        self._ordered_norm = 0.0
+        self._hidden_gradients: dict[Tensor, Tensor | None] = {}
+
         for name, parameter in self._parameters.items():
             parameter.data = masters(name).to(context.device, policy.dtype, copy=True)
         self._optimizer = build_optimizer(policy, config)
-        self._groups = {p: i for i, group in enumerate(self._optimizer.param_groups) for p in group["params"]}
-        for unit in policy.units if self._stage == 3 else ():
-            deepspeed.utils.set_z3_leaf_module(unit, True)  # one gather for a layer, not one for each projection
-            unit.register_forward_pre_hook(_input_requires_grad)
-        for module in policy.modules() if self._stage == 3 else ():
-            if list(module.children()) and next(module.parameters(), None) is None:
-                deepspeed.utils.set_z3_leaf_module(module, True)  # or each call within must be the same on all ranks
-        self._ordered = OrderedSum(policy, context) if config.ordered_sum else None
-        if self._ordered is not None:
-            for name, parameter in self._parameters.items():  # before DeepSpeed's hooks, which then find no gradient
-                self._ordered.watch(name, parameter)
+        # The groups are recorded now, because DeepSpeed replaces their parameters with flat partitions.
+        self._group_indices = {
+            parameter: index
+            for index, group in enumerate(self._optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        if self._stage == 3:
+            _mark_leaf_modules(deepspeed, policy)
+        self._ordered_sum = self._create_ordered_sum(policy) if config.ordered_sum else None
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
-        self._optimizer.register_step_pre_hook(self._prepare_gradients)
-        self._optimizer.register_step_post_hook(self._return_gradients)
-        self._uses: Set[Use] = frozenset()
-        self._ordered_norm = 0.0
-        self._withheld: dict[Tensor, Tensor | None] = {}
-        # DeepSpeed makes its masters from the rounded weights.
+        self._load_exact_masters(masters)
+        if self._ordered_sum is None:
+            self._optimizer.register_step_pre_hook(self._prepare_reduced_gradients)
+        else:
+            self._replace_reduction(self._ordered_sum)
+        self._optimizer.register_step_post_hook(self._restore_hidden_gradients)
+
+    def _create_ordered_sum(self, policy: Policy) -> OrderedSum:
+        """Creates the ordered sum before DeepSpeed adds its gradient hooks, which then find no gradient to reduce."""
+        ordered_sum = OrderedSum(policy, self._context)
+        for name, parameter in self._parameters.items():
+            ordered_sum.watch(name, parameter)
+        return ordered_sum
+
+    def _load_exact_masters(self, masters: Masters) -> None:
+        """Overwrites DeepSpeed's masters, which it makes from weights that are already rounded to the compute dtype."""
         for shard in self.shards():
             shard.master.copy_(masters(shard.name).flatten()[shard.start : shard.start + len(shard.master)])
-        if self._ordered is not None:
-            self._ordered.allocate(self.shards())
-            self._places: dict[str, Any] = {
-                name: self._locate(parameter)[:2] for name, parameter in self._parameters.items()
-            }
-            for hook in self._engine.optimizer._leaf_module_hooks if self._stage == 3 else ():
-                hook.remove()  # it would reduce zeros in place of the gradients that it misses
+
+    def _replace_reduction(self, ordered_sum: OrderedSum) -> None:
+        """Makes the optimizer step with the ordered sum's gradients instead of DeepSpeed's."""
+        ordered_sum.allocate(self.shards())
+        locations = {name: self._locate(parameter) for name, parameter in self._parameters.items()}
+        self._optimizer.register_step_pre_hook(partial(self._prepare_ordered_gradients, ordered_sum, locations))
+        if self._stage == 3:
+            # Stage 3's hook on a leaf module would reduce zeros in place of the gradients that the ordered sum took.
+            for hook in self._engine.optimizer._leaf_module_hooks:
+                hook.remove()
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(last)
-        # Through the engine: stage 1 in bfloat16 clears its gradients from a hook on the engine's output.
+        # The call must go through the engine: in bfloat16, stage 1 clears its gradients from a hook on the engine's
+        # output, and gives silently wrong gradients without that hook.
         return self._engine(*inputs)
 
     def backward(self, loss: Tensor, left: int) -> None:
-        with self._ordered.backward_pass(left) if self._ordered else nullcontext():
+        with self._ordered_sum.backward_pass(left) if self._ordered_sum else nullcontext():
             self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self, lr: float, uses: Set[Use]) -> float:
         self._uses = uses
         set_lr(self._optimizer, lr)
-        if self._ordered is not None:
-            self._ordered_norm = self._ordered.clip(self._config.max_grad_norm)
+        if self._ordered_sum is None:
             self._engine.step()
-            self._ordered.clear()
-            return self._ordered_norm
+            return self._reduced_norm() if self._engine.was_step_applied() else math.inf
+        self._ordered_norm = self._ordered_sum.clip(self._config.max_grad_norm)
         self._engine.step()
-        return self._norm() if self._engine.was_step_applied() else math.inf
+        self._ordered_sum.clear()
+        return self._ordered_norm
 
-    def _norm(self) -> float:
-        # The engine's public getter is updated only after the step.
-        return float(self._engine.optimizer._global_grad_norm) * self._to_sum
+    def _reduced_norm(self) -> float:
+        """Returns the norm of the gradient that DeepSpeed reduced, scaled to that of the sum over ranks."""
+        # The private attribute is read because the engine's public getter is updated only after the step.
+        return float(self._engine.optimizer._global_grad_norm) * self._factor_to_sum
 
-    def _prepare_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """DeepSpeed shows the optimizer each flat partition once in a step, with its reduced gradient."""
-        partitions = {partition for group in optimizer.param_groups for partition in group["params"]}
-        if self._ordered is not None:
-            for name, (partition, offset) in self._places.items():
-                if partition in partitions:
-                    gradient = self._ordered.gradients[name]
-                    partition.grad[offset : offset + len(gradient)] = gradient
-        elif (factor := self._to_sum * clip_factor(self._norm(), self._config.max_grad_norm)) != 1:
-            for partition in partitions:
+    def _prepare_reduced_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """Turns DeepSpeed's reduced gradients into the clipped sum, and hides those of idle parameters."""
+        factor = self._factor_to_sum * clip_factor(self._reduced_norm(), self._config.max_grad_norm)
+        if factor != 1:
+            for partition in _current_partitions(optimizer):
                 partition.grad.mul_(factor)
-        # DeepSpeed's own guard against a non-finite gradient doesn't see the ordered sum.
-        for partition in idle_parameters(optimizer, self._uses) if math.isfinite(self._ordered_norm) else partitions:
-            self._withheld[partition], partition.grad = partition.grad, None
+        self._hide_gradients(idle_parameters(optimizer, self._uses))
 
-    def _return_gradients(self, *_: Any) -> None:
-        """With offload, they are buffers that DeepSpeed keeps from step to step."""
-        for partition, gradient in self._withheld.items():
+    def _prepare_ordered_gradients(
+        self,
+        ordered_sum: OrderedSum,
+        locations: Mapping[str, _ShardLocation],
+        optimizer: torch.optim.Optimizer,
+        *_: Any,
+    ) -> None:
+        """Copies the ordered sum into the partitions' gradients, and hides the gradients that must not be applied."""
+        partitions = _current_partitions(optimizer)
+        for name, location in locations.items():
+            if location.partition in partitions:
+                assert location.partition.grad is not None
+                location.view_of(location.partition.grad).copy_(ordered_sum.gradients[name])
+        if math.isfinite(self._ordered_norm):
+            self._hide_gradients(idle_parameters(optimizer, self._uses))
+        else:
+            # DeepSpeed's own guard against a non-finite gradient does not see the ordered sum.
+            self._hide_gradients(partitions)
+
+    def _hide_gradients(self, partitions: Iterable[Tensor]) -> None:
+        """Sets the partitions' gradients to None until the optimizer has stepped, so that AdamW skips them."""
+        for partition in partitions:
+            self._hidden_gradients[partition] = partition.grad
+            partition.grad = None
+
+    def _restore_hidden_gradients(self, *_: Any) -> None:
+        """Puts the hidden gradients back, because with offload they are buffers that DeepSpeed reuses in each step."""
+        for partition, gradient in self._hidden_gradients.items():
             partition.grad = gradient
-        self._withheld.clear()
+        self._hidden_gradients.clear()
 
     def shards(self) -> list[Shard]:
-        shards = []
-        for name, parameter in self._parameters.items():
-            flat, offset, start, count = self._locate(parameter)
-            state = adam_state(self._optimizer, flat)
-            master, exp_avg, exp_avg_sq = (
-                x.detach()[offset : offset + count] for x in (flat, state["exp_avg"], state["exp_avg_sq"])
-            )
-            shards.append(Shard(name, self._shapes[name], start, master, exp_avg, exp_avg_sq, state["step"]))
-        return shards
+        return [self._shard_of(name, parameter) for name, parameter in self._parameters.items()]
 
-    def _locate(self, parameter: Any) -> tuple[Tensor, int, int, int]:
-        """The flat master partition, the shard's offset in it, its start in the parameter, and its length.
+    def _shard_of(self, name: str, parameter: Any) -> Shard:
+        location = self._locate(parameter)
+        state = adam_state(self._optimizer, location.partition)
+        return Shard(
+            name=name,
+            shape=self._shapes[name],
+            start=location.start,
+            master=location.view_of(location.partition),
+            exp_avg=location.view_of(state["exp_avg"]),
+            exp_avg_sq=location.view_of(state["exp_avg_sq"]),
+            step=state["step"],
+        )
 
-        DeepSpeed's public accessors gather whole tensors, or fail on sizes that the world size doesn't divide.
+    def _locate(self, parameter: Any) -> _ShardLocation:
+        """Finds this rank's shard of a parameter in DeepSpeed's flat partitions.
+
+        DeepSpeed's public accessors either gather whole tensors, or fail on sizes that the world size doesn't divide.
         """
-        zero = self._engine.optimizer
         if self._stage == 3:
-            sub_group, offset, padded = zero.grad_position[zero.get_param_id(parameter)]
-            start = min(padded * self._context.rank, parameter.ds_numel)
-            return zero.fp32_partitioned_groups_flat[sub_group], offset, start, min(padded, parameter.ds_numel - start)
-        (flat,) = self._optimizer.param_groups[self._groups[parameter]]["params"]
-        # A group's parameters are views of one buffer, cut evenly between the ranks. DeepSpeed's own map of it
-        # (`_hp_mapping`) is wrong under `round_robin_gradients`.
-        assert parameter.untyped_storage().nbytes() == len(flat) * self._context.world_size * parameter.element_size()
-        first = parameter.storage_offset() - len(flat) * self._context.rank
-        low, high = max(first, 0), min(first + parameter.numel(), len(flat))
-        return (flat, low, low - first, high - low) if low < high else (flat, 0, 0, 0)
+            return self._locate_in_stage_3(parameter)
+        return self._locate_in_stage_1_or_2(parameter)
+
+    def _locate_in_stage_3(self, parameter: Any) -> _ShardLocation:
+        # Stage 3 pads each parameter, and cuts it into one part of equal length for each rank.
+        zero_optimizer = self._engine.optimizer
+        sub_group, offset, padded_length = zero_optimizer.grad_position[zero_optimizer.get_param_id(parameter)]
+        start = min(padded_length * self._context.rank, parameter.ds_numel)
+        length = min(padded_length, parameter.ds_numel - start)
+        return _ShardLocation(zero_optimizer.fp32_partitioned_groups_flat[sub_group], offset, start, length)
+
+    def _locate_in_stage_1_or_2(self, parameter: Any) -> _ShardLocation:
+        # A group's parameters are views of one buffer, which is cut evenly between the ranks. The location comes from
+        # the view's offset, because DeepSpeed's own map (`_hp_mapping`) is wrong under `round_robin_gradients`.
+        (partition,) = self._optimizer.param_groups[self._group_indices[parameter]]["params"]
+        buffer_elements = len(partition) * self._context.world_size
+        assert parameter.untyped_storage().nbytes() == buffer_elements * parameter.element_size()
+        # This offset counts from the start of this rank's partition, and may lie outside the partition.
+        parameter_offset = parameter.storage_offset() - len(partition) * self._context.rank
+        overlap_start = max(parameter_offset, 0)
+        overlap_end = min(parameter_offset + parameter.numel(), len(partition))
+        if overlap_start >= overlap_end:
+            return _ShardLocation(partition, offset=0, start=0, length=0)
+        return _ShardLocation(
+            partition, offset=overlap_start, start=overlap_start - parameter_offset, length=overlap_end - overlap_start
+        )
+
+
+def _current_partitions(optimizer: torch.optim.Optimizer) -> set[Any]:
+    """Returns the flat partitions that the optimizer is about to step.
+
+    DeepSpeed may call the optimizer several times in one step. Each partition is present in exactly one of the calls,
+    with its reduced gradient.
+    """
+    return {partition for group in optimizer.param_groups for partition in group["params"]}
+
+
+def _import_deepspeed(context: ProcessContext) -> Any:
+    """Imports DeepSpeed, and prepares it to run on this rank's device and with `ShardInvariantAdamW`."""
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if context.device.type == "cuda":
+        # DeepSpeed uses the local rank as the index of the GPU.
+        os.environ["LOCAL_RANK"] = str(context.device.index)
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # DeepSpeed calls collectives by names that torch 2.13 deprecates, and the user can do nothing about that.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
+    # On a CPU, DeepSpeed would spend minutes compiling a shared-memory all-reduce, and would fail without a compiler.
+    # The whole table is replaced, because nothing else reads it and filling it would run compilers too.
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    supported_optimizers = deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS
+    if ShardInvariantAdamW not in supported_optimizers:
+        supported_optimizers.append(ShardInvariantAdamW)
+    return deepspeed
+
+
+def _mark_leaf_modules(deepspeed: Any, policy: Policy) -> None:
+    """Tells stage 3 which modules to treat as a whole, without hooks on their children."""
+    # As a leaf, a layer is gathered once instead of once for each projection.
+    for unit in policy.units:
+        deepspeed.utils.set_z3_leaf_module(unit, True)
+        unit.register_forward_pre_hook(_make_input_require_grad)
+    # Stage 3 needs every rank to call the same hooked modules in the same order. A module without parameters, such as
+    # a frozen vision tower, is made a leaf so that the calls inside it may differ between ranks.
+    for module in policy.modules():
+        has_children = next(module.children(), None) is not None
+        has_parameters = next(module.parameters(), None) is not None
+        if has_children and not has_parameters:
+            deepspeed.utils.set_z3_leaf_module(module, True)
+
+
+def _make_input_require_grad(unit: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Makes sure that a leaf module's input gets a gradient, which it would not after frozen embeddings.
+
+    Stage 3 reduces a leaf module's gradients only when the gradient of the module's input arrives.
+    """
+    inputs[0].requires_grad_()

@@ -1,3 +1,5 @@
+"""Checks how a DeepSpeed config is completed or refused, and the rule on ranks that share a GPU."""
+
 import json
 import re
 
@@ -10,6 +12,8 @@ from mmcot_ds.parallel.zero_config import resolve_ds_config
 
 @pytest.fixture
 def resolve(tmp_path):
+    """Returns a function that resolves a DeepSpeed config, given as a dict or as the text of the file."""
+
     def run(settings, shares_gpu=False):
         (tmp_path / "ds.json").write_text(settings if isinstance(settings, str) else json.dumps(settings))
         config = load_config(None, {"parallel.ds_config": tmp_path / "ds.json", "model.dtype": "bfloat16"})
@@ -38,12 +42,14 @@ def test_a_config_written_for_transformers_trainer_is_honoured(resolve):
     )
     expected = {"stage": 3, "sub_group_size": 10**9, "reduce_bucket_size": 1600, "overlap_comm": False}
     assert expected.items() <= resolved["zero_optimization"].items()
-    assert (resolved["bf16"]["enabled"], resolved["train_batch_size"], resolved["steps_per_print"]) == (True, 4, 2000)
+    assert resolved["bf16"]["enabled"] is True
+    assert resolved["train_batch_size"] == 4
+    assert resolved["steps_per_print"] == 2000
     assert "auto" not in json.dumps(resolved)
 
 
 @pytest.mark.parametrize(
-    ("top", "zero", "message"),
+    ("top_level", "zero_section", "message"),
     [
         ({"bf16": {"enabled": False}}, {}, "bf16.enabled is false, but model.dtype is bfloat16"),
         ({"fp16": {"enabled": True}}, {}, "fp16.enabled"),
@@ -66,9 +72,9 @@ def test_a_config_written_for_transformers_trainer_is_honoured(resolve):
         ({}, {"reduce_bucket_size": -1}, "reduce_bucket_size must be a whole number from 1"),
     ],
 )
-def test_a_conflict_is_refused_by_key(resolve, top, zero, message):
+def test_a_conflict_is_refused_by_key(resolve, top_level, zero_section, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        resolve(top | {"zero_optimization": {"stage": 3} | zero})
+        resolve(top_level | {"zero_optimization": {"stage": 3} | zero_section})
 
 
 @pytest.mark.parametrize(
@@ -80,17 +86,14 @@ def test_a_bad_file_is_named(resolve, text, message):
 
 
 @pytest.mark.parametrize(
-    "asked", [{"reduce_scatter": True}, {"contiguous_gradients": False}, {"reduce_bucket_size": 99}]
+    ("key", "unsafe_value"), [("reduce_scatter", True), ("contiguous_gradients", False), ("reduce_bucket_size", 99)]
 )
-def test_stage_3_on_a_shared_gpu_never_reduce_scatters(resolve, asked):
+def test_stage_3_on_a_shared_gpu_never_reduce_scatters(resolve, key, unsafe_value):
     resolved = resolve({"zero_optimization": {"stage": 3}}, shares_gpu=True)["zero_optimization"]
-    assert {
-        "reduce_scatter": False,
-        "contiguous_gradients": True,
-        "reduce_bucket_size": 5000,
-    }.items() <= resolved.items()
-    with pytest.raises(InputError, match=f"{next(iter(asked))} is .* on a shared GPU"):
-        resolve({"zero_optimization": {"stage": 3, **asked}}, shares_gpu=True)
+    expected = {"reduce_scatter": False, "contiguous_gradients": True, "reduce_bucket_size": 5000}
+    assert expected.items() <= resolved.items()
+    with pytest.raises(InputError, match=f"{key} is .* on a shared GPU"):
+        resolve({"zero_optimization": {"stage": 3, key: unsafe_value}}, shares_gpu=True)
 
 
 def test_ranks_that_share_a_gpu_are_refused_unless_allowed():
