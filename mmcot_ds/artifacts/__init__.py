@@ -1,1 +1,1 @@
-"""What a run leaves behind: its directory, checkpoints, rollouts, metrics and exports."""
+"""This package writes and reads what a run stores: its folder, checkpoints, rollouts, metrics and exports."""

@@ -1,4 +1,4 @@
-"""Writing that a crash can't leave half done, and format versions."""
+"""Writes files so that a crash can't leave them half written, and checks the version of a stored format."""
 
 import json
 import math
@@ -9,12 +9,13 @@ from typing import Any
 
 from mmcot_ds.core.errors import InputError
 
-FORMAT = 1  # of the run directory and everything in it
+FORMAT = 1  # the format version of the run directory and everything in it
 
 
-def check_format(found: Any, path: Path) -> None:
-    if found != FORMAT:
-        raise InputError(f"{path} has format {found}, and this version reads format {FORMAT}. Upgrade mmcot-ds.")
+def check_format(version: Any, path: Path) -> None:
+    """Checks that this release can read the format version that is stored at `path`."""
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version}, and this version reads format {FORMAT}. Upgrade mmcot-ds.")
 
 
 def flush(path: Path) -> None:
@@ -27,16 +28,18 @@ def flush(path: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    """Writes a temporary file and renames it, so that `path` has either its old content or all of the new."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        flush(draft)
-        draft.replace(path)
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+        flush(temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    """Appends records to a JSON Lines file, and waits until they are on disk."""
     with path.open("a", encoding="utf-8") as file:
         file.write("".join(map(json_line, records)))
         file.flush()
@@ -44,11 +47,19 @@ def append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A last line without an end was cut by a crash, and is left out."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    """Returns the records of a JSON Lines file, or none if the file does not exist.
+
+    A last line without a newline was cut short by a crash, and is left out.
+    """
+    if not path.exists():
+        return []
+    complete_lines = path.read_bytes().split(b"\n")[:-1]
+    return [json.loads(line) for line in complete_lines]
 
 
 def json_line(record: Mapping[str, Any]) -> str:
-    """Strict JSON, which has no NaN or infinity: those become null."""
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(finite, ensure_ascii=False) + "\n"
+    """Returns a record as one line of JSON. JSON has no NaN or infinity, so a field with such a value becomes null."""
+    finite_record = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in record.items()
+    }
+    return json.dumps(finite_record, ensure_ascii=False) + "\n"

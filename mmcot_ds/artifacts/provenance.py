@@ -1,4 +1,4 @@
-"""What identifies a run: the settings and inputs that change its result."""
+"""Identifies a run by the settings and inputs that decide its result, so that a resume can detect a change."""
 
 import hashlib
 import json
@@ -10,59 +10,104 @@ from mmcot_ds.config.loader import flatten
 from mmcot_ds.config.schema import LOSS_COMPONENTS, Config
 from mmcot_ds.core.errors import InputError, suggest
 
+# An identity maps a dotted key to the setting's value, or to a hash of the content that the setting names.
 Identity = dict[str, Any]
 
-# How a run is executed or observed.
-_FREE = (
-    "run.updates", "run.output_dir", "run.allow_changes", "model.activation_checkpointing", "teacher.shard",
-    "data.eval", "data.cache_root", "data.max_image_pixels", "rollout.scheduling", "rollout.cache_autocast",
-    "rollout.slots", "rollout.cuda_graphs", "rollout.release_memory", "trainer.microbatch_tokens",
-    "data.train_split", "data.eval_split", "reward.timeout_seconds", "reward.concurrency", "reward.threads",
-    "reward.judge.url", "reward.judge.key_variable", "reward.judge.retries", "reward.judge.request_seconds",
-    "trainer.ordered_sum", "trainer.memory_profile", "eval.", "checkpoint.", "parallel.", "tracking.",
-)  # fmt: skip
-# These name files, which count by their content and may move.
+# Settings that begin with one of these prefixes decide how a run is executed or observed. A resume may change them.
+_FREE_TO_CHANGE = (
+    "run.updates",
+    "run.output_dir",
+    "run.allow_changes",
+    "model.activation_checkpointing",
+    "teacher.shard",
+    "data.eval",
+    "data.cache_root",
+    "data.max_image_pixels",
+    "rollout.scheduling",
+    "rollout.cache_autocast",
+    "rollout.slots",
+    "rollout.cuda_graphs",
+    "rollout.release_memory",
+    "trainer.microbatch_tokens",
+    "data.train_split",
+    "data.eval_split",
+    "reward.timeout_seconds",
+    "reward.concurrency",
+    "reward.threads",
+    "reward.judge.url",
+    "reward.judge.key_variable",
+    "reward.judge.retries",
+    "reward.judge.request_seconds",
+    "trainer.ordered_sum",
+    "trainer.memory_profile",
+    "eval.",
+    "checkpoint.",
+    "parallel.",
+    "tracking.",
+)
+# These keys stand for files. The identity holds a hash of their content instead of their path, so the files may move.
 CONTENTS = ("model.path", "model.tokenizer", "model.codec", "teacher.path", "data.train", "reward.functions")
 
 
 @dataclass(frozen=True)
 class Provenance:
-    identity: Identity  # a resume that differs in this is refused
-    environment: Identity  # and in this, warned of: it may change the last bits
+    """A Provenance records what a run's results depend on.
+
+    A resume with a different `identity` is refused. A different `environment`, such as other library versions, may
+    change the last bits of the results, and only causes a warning.
+    """
+
+    identity: Identity
+    environment: Identity
 
     def digest(self, *prefixes: str) -> str:
-        """Of the keys that begin so."""
-        chosen = {key: x for key, x in (self.identity | self.environment).items() if key.startswith(prefixes)}
-        return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:32]
+        """Returns a hash of the entries whose keys begin with one of the prefixes."""
+        entries = self.identity | self.environment
+        selected = {key: value for key, value in entries.items() if key.startswith(prefixes)}
+        return hashlib.sha256(json.dumps(selected, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def settings(config: Config) -> Identity:
-    weights = {f"loss.{name}": config.components.get(name, 0.0) for name in LOSS_COMPONENTS}
-    return {key: value for key, value in flatten(config).items() if not key.startswith(_FREE + CONTENTS)} | weights
+    """Returns the part of a run's identity that comes from the config alone, without the hashes of any files."""
+    values = {key: value for key, value in flatten(config).items() if not key.startswith(_FREE_TO_CHANGE + CONTENTS)}
+    # Every loss component is listed, so that adding or removing one shows up as a changed weight.
+    loss_weights = {f"loss.{name}": config.components.get(name, 0.0) for name in LOSS_COMPONENTS}
+    return values | loss_weights
 
 
 def check_allowed_names(config: Config) -> None:
-    known = [*settings(config), *CONTENTS]
+    """Checks that every entry of `run.allow_changes` is a known key."""
+    checked_keys = [*settings(config), *CONTENTS]
     for key in config.run.allow_changes:
-        if key not in known and not key.startswith(_FREE):
-            raise InputError(f"run.allow_changes: '{key}' is nothing that a resume checks. {suggest(key, known)}")
+        if key not in checked_keys and not key.startswith(_FREE_TO_CHANGE):
+            raise InputError(
+                f"run.allow_changes: '{key}' is not a key that a resume checks. {suggest(key, checked_keys)}"
+            )
 
 
 def differences(expected: Identity, actual: Identity) -> dict[str, dict[str, Any]]:
-    """A key on one side only is not yet known there, or is newer than the run."""
-    keys = [key for key in expected if key in actual and expected[key] != actual[key]]
-    return {key: {"expected": expected[key], "actual": actual[key]} for key in keys}
+    """Returns the expected and the actual value of each key whose values differ.
+
+    A key that only one side has is ignored. Either its value has not been computed yet, or the setting is newer than
+    the stored run.
+    """
+    changed_keys = [key for key in expected if key in actual and expected[key] != actual[key]]
+    return {key: {"expected": expected[key], "actual": actual[key]} for key in changed_keys}
 
 
-def describe(found: dict[str, dict[str, Any]], keys: Collection[str] | None = None) -> list[str]:
-    return [
-        f"  {key}{' (content)' * (key in CONTENTS)}: expected {both['expected']!r}, actual {both['actual']!r}"
-        for key, both in found.items()
-        if keys is None or key in keys
-    ]
+def describe(changes: dict[str, dict[str, Any]], keys: Collection[str] | None = None) -> list[str]:
+    """Returns one indented line for each entry of a result of `differences`, or only for those in `keys`."""
+    lines = []
+    for key, values in changes.items():
+        if keys is None or key in keys:
+            label = f"{key} (content)" if key in CONTENTS else key
+            lines.append(f"  {label}: expected {values['expected']!r}, actual {values['actual']!r}")
+    return lines
 
 
 def check_ranks_agree(identities: Sequence[Identity]) -> None:
+    """Checks that every rank has the same identity as rank 0."""
     for rank, identity in enumerate(identities):
-        if lines := describe(differences(identities[0], identity)):
-            raise InputError("\n".join([f"Rank {rank} was given another job than rank 0:", *lines]))
+        lines = describe(differences(identities[0], identity))
+        if lines:
+            raise InputError("\n".join([f"Rank {rank} was given a different job from rank 0:", *lines]))

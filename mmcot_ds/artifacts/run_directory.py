@@ -1,4 +1,4 @@
-"""The folder of a run. Only the main rank calls the methods that write."""
+"""Defines the layout of a run's output folder, and prepares the folder when a run starts or resumes."""
 
 import json
 import shutil
@@ -19,8 +19,9 @@ from mmcot_ds.config.loader import load_config, override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 
-# What may be in a folder before it is a run: the lock, drafts, and what the audit and the smoke test write.
-_BEFORE_A_RUN = (
+# A folder with only these entries still counts as empty. They are the lock, temporary files, and what the provenance
+# audit and the memory smoke test write.
+_ALLOWED_IN_EMPTY_FOLDER = (
     ".lock",
     ".*.json.*.tmp",
     "provenance-rank-*.json",
@@ -28,15 +29,19 @@ _BEFORE_A_RUN = (
     "smoke_report.json",
     "memory-profile",
 )
-_RESULTS = ("rollouts", "eval", "superseded", "checkpoints", "memory-profile", "wandb")
+_RESULT_FOLDERS = ("rollouts", "eval", "superseded", "checkpoints", "memory-profile", "wandb")
 
 
 def _by_update(folder: Path) -> dict[int, Path]:
-    return dict(sorted((int(path.name.removeprefix("update-")), path) for path in folder.glob("update-[0-9]*")))
+    """Returns the subfolders named update-N, keyed by N and oldest first."""
+    numbered = [(int(path.name.removeprefix("update-")), path) for path in folder.glob("update-[0-9]*")]
+    return dict(sorted(numbered))
 
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """A RunDirectory names and manages the files of one run. Only the main rank may call the methods that write."""
+
     path: Path
 
     @property
@@ -56,7 +61,7 @@ class RunDirectory:
         return self.path / "smoke_report.json"
 
     def superseded(self, update: int) -> list[Path]:
-        """What attempts that got past the checkpoint stored for this update."""
+        """Returns the folders of rollouts that earlier attempts stored for this update, after their last checkpoint."""
         return sorted((self.path / "superseded").glob(f"update-{update:06d}.*"))
 
     def rollouts(self, update: int) -> Path:
@@ -69,15 +74,18 @@ class RunDirectory:
         return self.path / "checkpoints" / f"update-{update:06d}"
 
     def stored(self, kind: str) -> dict[int, Path]:
-        """The folders of `rollouts` or of `eval`, oldest first."""
+        """Returns the folders of stored samples by update, oldest first. `kind` is "rollouts" or "eval"."""
         return _by_update(self.path / kind)
 
     def checkpoints(self) -> dict[int, Path]:
-        """The complete ones, oldest first."""
+        """Returns the folders of the fully written checkpoints by update, oldest first."""
         return _by_update(self.path / "checkpoints")
 
     def record(self) -> dict[str, Any]:
-        """run.json: the format, the run's id and its identity."""
+        """Returns the contents of run.json: the format version, the run's id, and its provenance with any changes.
+
+        Raises InputError if the folder is not a run that this release can read.
+        """
         path = self.path / "run.json"
         if not path.is_file():
             raise InputError(f"'{self.path}' is not a run: it has no run.json.")
@@ -85,22 +93,26 @@ class RunDirectory:
             record = json.loads(path.read_text())
             check_format(record["format"], path)
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise InputError(f"'{self.path}' is not a run, or is damaged: its run.json is not ours.") from None
+            raise InputError(f"'{self.path}' is not a run, or is damaged: its run.json is not valid.") from None
         return record
 
     def config(self) -> Config:
+        """Returns the config with which the run was last started."""
         self.record()
         return load_config(self.path / "config.yaml")
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Makes this process the only writer. The lock ends with the process."""
+        """Creates the folder if needed, and locks it so that this process is its only writer.
+
+        A folder that is neither empty nor a run is refused. The lock is released even if the process is killed.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             names = {path.name for path in self.path.iterdir()}
             if "run.json" in names:
                 self.record()
-            elif any(not any(fnmatch(name, pattern) for pattern in _BEFORE_A_RUN) for name in names):
+            elif not all(map(_is_allowed_in_empty_folder, names)):
                 raise InputError(f"'{self.path}' is neither empty nor a run. Choose another --output-dir.")
             lock = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
@@ -111,8 +123,11 @@ class RunDirectory:
             yield
 
     def provenance(self) -> Provenance | None:
-        """Of the job that made the folder's results, if it has any."""
-        return Provenance(self.record()["identity"], self.record()["environment"]) if self._has_results() else None
+        """Returns the provenance of the job that produced the folder's results, or None if there are no results."""
+        if not self._has_results():
+            return None
+        record = self.record()
+        return Provenance(record["identity"], record["environment"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics)
@@ -120,45 +135,76 @@ class RunDirectory:
     def begin(
         self, config: Config, provenance: Provenance, done: int, damaged: list[Path], ds_config: dict[str, Any] | None
     ) -> None:
-        """Records the job, and clears away whatever an earlier attempt wrote after update `done`."""
-        record: dict[str, Any] = self.record() if self._has_results() else {"id": uuid.uuid4().hex[:12], "changes": []}
-        if changed := differences(record.get("identity", {}), provenance.identity):
-            record["changes"].append({"after_update": done, "keys": changed})
-        write_atomically(self.path / "run.json", json.dumps({"format": FORMAT} | record | asdict(provenance), indent=2))
-        # A permission is for one resume, and must not stay in a file that may be given back as --config.
-        settings = override(_anchored(config), {"run.allow_changes": []}).model_dump(mode="json")
-        write_atomically(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+        """Records the job that is starting, and clears away whatever an earlier attempt wrote after update `done`.
+
+        `done` is the update of the checkpoint that the run resumes from, or 0. `damaged` lists the newer checkpoints
+        that failed their checksums.
+        """
+        self._write_record(provenance, done)
+        self._write_config(config)
         for name in ("COMPLETE", "ds_config.json", self.smoke_report.name):
             (self.path / name).unlink(missing_ok=True)
         if ds_config is not None:
             write_atomically(self.path / "ds_config.json", json.dumps(ds_config, indent=2))
+        self._retire_unusable_checkpoints(damaged)
+        self._supersede_rollouts_after(done)
+        self._remove_eval_samples_after(done)
+        self._truncate_logs_after(done)
+
+    def _write_record(self, provenance: Provenance, done: int) -> None:
+        """Writes run.json. A resumed run keeps its id, and adds any change of identity to its list of changes."""
+        record: dict[str, Any] = self.record() if self._has_results() else {"id": uuid.uuid4().hex[:12], "changes": []}
+        changed = differences(record.get("identity", {}), provenance.identity)
+        if changed:
+            record["changes"].append({"after_update": done, "keys": changed})
+        write_atomically(self.path / "run.json", json.dumps({"format": FORMAT} | record | asdict(provenance), indent=2))
+
+    def _write_config(self, config: Config) -> None:
+        # `run.allow_changes` applies to one resume, so it must not stay in a file that may be passed back as --config.
+        saved_config = override(_with_absolute_paths(config), {"run.allow_changes": []})
+        settings = saved_config.model_dump(mode="json")
+        write_atomically(self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+
+    def _retire_unusable_checkpoints(self, damaged: list[Path]) -> None:
+        """Renames the damaged checkpoints so that no resume reads them, and removes a half-written checkpoint."""
         for folder in damaged:
             folder.rename(folder.with_name(f"damaged-{folder.name}.{uuid.uuid4().hex[:8]}"))
         shutil.rmtree(self.path / "checkpoints" / "incomplete", ignore_errors=True)
+
+    def _supersede_rollouts_after(self, done: int) -> None:
+        """Moves later rollouts to `superseded`, where the resumed run can reuse them if it reaches the same weights."""
+        superseded = self.path / "superseded"
         for update, folder in self.stored("rollouts").items():
             if update > done:
-                (self.path / "superseded").mkdir(exist_ok=True)
-                folder.rename(self.path / "superseded" / f"{folder.name}.{uuid.uuid4().hex[:8]}")
+                superseded.mkdir(exist_ok=True)
+                folder.rename(superseded / f"{folder.name}.{uuid.uuid4().hex[:8]}")
+
+    def _remove_eval_samples_after(self, done: int) -> None:
         for update, folder in self.stored("eval").items():
-            if update > done or not done:
+            if _will_be_repeated(update, done):
                 shutil.rmtree(folder)
+
+    def _truncate_logs_after(self, done: int) -> None:
         for log in (self.metrics, self.evaluations):
             if log.exists():
-                write_atomically(log, "".join(json_line(row) for row in read_lines(log) if 0 < done >= row["update"]))
+                kept_rows = [row for row in read_lines(log) if not _will_be_repeated(row["update"], done)]
+                write_atomically(log, "".join(map(json_line, kept_rows)))
 
     def drop_superseded(self, checkpointed: int) -> None:
+        """Removes the superseded rollouts up to update `checkpointed`, which no resume will repeat."""
         for folder in (self.path / "superseded").glob("update-*"):
             if int(folder.stem.removeprefix("update-")) <= checkpointed:
                 shutil.rmtree(folder)
 
     def finish(self) -> None:
+        """Removes what only a resume would need, and marks the run as complete."""
         for leftover in ("superseded", "checkpoints/incomplete"):
             shutil.rmtree(self.path / leftover, ignore_errors=True)
         (self.path / "COMPLETE").touch()
 
     def clear(self) -> None:
         """Removes the results, so that any job may start here."""
-        for name in _RESULTS:
+        for name in _RESULT_FOLDERS:
             shutil.rmtree(self.path / name, ignore_errors=True)
         for file in (self.metrics, self.evaluations, self.path / "COMPLETE"):
             file.unlink(missing_ok=True)
@@ -167,9 +213,25 @@ class RunDirectory:
         return bool(self.checkpoints()) or (self.metrics.exists() and self.metrics.stat().st_size > 0)
 
 
-def _anchored(config: Config) -> Config:
-    """With absolute paths for a local model and data, so that `export`, `eval` and `report` find them from anywhere."""
-    named = {"model.path": config.model.path, "teacher.path": config.teacher.path}
-    named |= {"data.train": config.data.train, "data.eval": config.data.eval}
-    paths = {key: Path(name).expanduser() for key, name in named.items() if name is not None}
+def _is_allowed_in_empty_folder(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _ALLOWED_IN_EMPTY_FOLDER)
+
+
+def _will_be_repeated(update: int, done: int) -> bool:
+    """Returns whether a run that starts after update `done` produces the records of `update` again.
+
+    A run that starts from the beginning also repeats the evaluation before its first update, which is numbered 0.
+    """
+    return done == 0 or update > done
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """Makes the paths of local models and data absolute, so that `export`, `eval` and `report` work from any folder."""
+    sources = {
+        "model.path": config.model.path,
+        "teacher.path": config.teacher.path,
+        "data.train": config.data.train,
+        "data.eval": config.data.eval,
+    }
+    paths = {key: Path(source).expanduser() for key, source in sources.items() if source is not None}
     return override(config, {key: path.absolute() for key, path in paths.items() if path.exists()})

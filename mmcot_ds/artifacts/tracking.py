@@ -1,4 +1,4 @@
-"""Tells people how a run is going: metrics.jsonl, the terminal and wandb. Only the main rank has a Tracker."""
+"""Reports a run's progress to metrics.jsonl, the terminal and wandb."""
 
 import json
 import logging
@@ -24,13 +24,22 @@ from mmcot_ds.rewards.manager import Verdict
 
 logger = logging.getLogger(__name__)
 
-_HEADLINE = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
-_EVAL_HEADLINE = ("eval/reward", "eval/accuracy", "eval/accuracy_stderr", "eval/teacher_kl", "eval/teacher_kl_stderr")
-_TABLE_ROWS = 32
+_PRINTED_METRICS = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
+_PRINTED_EVAL_METRICS = (
+    "eval/reward",
+    "eval/accuracy",
+    "eval/accuracy_stderr",
+    "eval/teacher_kl",
+    "eval/teacher_kl_stderr",
+)
+_MAX_TABLE_ROWS = 32
 
 
 def wandb_mode(config: TrackingConfig) -> str:
-    """Decided here, since wandb would stop and ask for a login."""
+    """Returns the mode in which to start wandb, such as "online", "offline" or "disabled".
+
+    The choice is not left to wandb, because wandb would stop the run to ask for a login.
+    """
     mode = os.environ.get("WANDB_MODE") if config.wandb == "auto" else config.wandb
     if mode != "disabled" and find_spec("wandb") is None:
         if config.wandb != "auto":
@@ -38,11 +47,16 @@ def wandb_mode(config: TrackingConfig) -> str:
         logger.warning("wandb is not installed, so metrics go to metrics.jsonl only.")
         return "disabled"
     if mode == "online" and not _logged_in():
-        raise InputError("wandb is to be online, but you aren't logged in. Run `wandb login`, or set tracking.wandb.")
-    return mode or ("online" if _logged_in() else "offline")
+        raise InputError(
+            "wandb is set to online, but you aren't logged in. Run `wandb login`, or set tracking.wandb=offline."
+        )
+    if mode:
+        return mode
+    return "online" if _logged_in() else "offline"
 
 
 def _logged_in() -> bool:
+    """Returns whether wandb would find credentials in the environment or in the netrc file."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
@@ -53,8 +67,14 @@ def _logged_in() -> bool:
 
 
 class Tracker:
+    """Logs metrics and samples, and shows a progress bar inside a `with` block. Only the main rank has a Tracker.
+
+    `mode` is the result of `wandb_mode`, and `done` is the number of updates that a resumed run has already finished.
+    """
+
     def __init__(self, run: RunDirectory, config: Config, mode: str, done: int) -> None:
-        self._run, self._updates = run, config.run.updates
+        self._run = run
+        self._total_updates = config.run.updates
         self._wandb = None if mode == "disabled" else _start_wandb(run, config, mode)
         console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -71,16 +91,19 @@ class Tracker:
             self._wandb.finish(exit_code=int(error is not None))
 
     def log_update(self, update: int, metrics: Mapping[str, Any]) -> None:
+        """Logs an update's metrics. This closes the update's row in wandb, so it must be the update's last call."""
         append_lines(self._run.metrics, [metrics])
-        self._print(f"update {update}/{self._updates}", metrics, _HEADLINE)
+        self._print(f"update {update}/{self._total_updates}", metrics, _PRINTED_METRICS)
         self._progress.update(self._task, completed=update)
         if self._wandb is not None:
             self._wandb.log(dict(metrics), step=update, commit=True)
 
     def log_evaluation(self, update: int, metrics: Mapping[str, Any]) -> None:
+        """Logs the evaluation that follows `update`. Update 0 is the evaluation before training."""
         append_lines(self._run.evaluations, [{"update": update, **metrics}])
-        self._print(f"after {update} updates", metrics, _EVAL_HEADLINE)
+        self._print(f"after {update} updates", metrics, _PRINTED_EVAL_METRICS)
         if self._wandb is not None:
+            # `log_update` commits the row of every update except 0, for which it is never called.
             self._wandb.log(dict(metrics), step=update, commit=update == 0)
 
     def log_samples(
@@ -91,19 +114,23 @@ class Tracker:
         verdicts: Sequence[Sequence[Verdict]],
         pictures: Callable[[Trajectory], list[Any]],
     ) -> None:
+        """Logs a table of the first samples to wandb. `pictures` returns the images to show for a sample."""
         if self._wandb is None:
             return
         import wandb
 
         table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason", "images"])
-        trajectories = [trajectory for group in groups for trajectory in group][:_TABLE_ROWS]
+        trajectories = [trajectory for group in groups for trajectory in group][:_MAX_TABLE_ROWS]
         for trajectory, sample in zip(trajectories, readable(groups, verdicts), strict=False):
             prompt = rows[sample["prompt_index"]].prompt
-            text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=as_text)
+            prompt_text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=as_text)
             table.add_data(
                 update,
-                text,
-                *(sample[key] for key in ("completion", "reward", "route", "stop_reason")),
+                prompt_text,
+                sample["completion"],
+                sample["reward"],
+                sample["route"],
+                sample["stop_reason"],
                 [wandb.Image(image) for image in pictures(trajectory)],
             )
         self._wandb.log({"samples": table}, step=update, commit=False)

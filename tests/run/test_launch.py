@@ -185,7 +185,7 @@ def train_on_a_seed_of_the_ranks_own(config):
 
 def test_ranks_with_different_jobs_are_refused(configure):
     log = run_training(configure(), 2, expect=2, action=train_on_a_seed_of_the_ranks_own)
-    assert "Rank 1 was given another job than rank 0:\n  run.seed: expected 0, actual 1" in log
+    assert "Rank 1 was given a different job from rank 0:\n  run.seed: expected 0, actual 1" in log
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")

@@ -260,7 +260,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_again(configure,
     for path in run.glob("checkpoints/*/rank-00000.safetensors"):
         flip_a_bit(path)
     before = files_of(run)
-    assert "None is whole" in run_training(configure(**KILLED), expect=2)
+    assert "No intact checkpoint is left" in run_training(configure(**KILLED), expect=2)
     assert files_of(run) == before
 
 
@@ -318,7 +318,7 @@ def test_a_resume_that_differs_is_refused_unless_the_key_is_allowed(configure, a
 def test_a_second_writer_is_refused_at_once_and_other_folders_are_left_alone(configure, tmp_path):
     with RunDirectory(tmp_path / "run").claim():
         assert "Another process is writing" in run_training(configure(data__train="never read"), 2, expect=2)
-    for name, message in [("notes.txt", "neither empty nor a run"), ("run.json", "its run.json is not ours")]:
+    for name, message in [("notes.txt", "neither empty nor a run"), ("run.json", "its run.json is not valid")]:
         (folder := tmp_path / name.partition(".")[2]).mkdir()
         (folder / name).write_text("{}")
         assert message in run_training(configure(run__output_dir=folder), expect=2)
