@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mmcot_ds.config.loader import load_config
     from mmcot_ds.core.errors import InputError
     from mmcot_ds.core.trajectory import FlowBlock, ImageBlock, TextBlock, Trajectory
-    from mmcot_ds.run.loop import train
+    from mmcot_ds.run.train import train
 
 __version__ = "0.1.0"
 __all__ = ["FlowBlock", "ImageBlock", "InputError", "TextBlock", "Trajectory", "load_config", "load_rollouts", "train"]
@@ -25,7 +25,7 @@ _HOMES = {
     "Trajectory": "core.trajectory",
     "load_config": "config.loader",
     "load_rollouts": "artifacts.rollouts",
-    "train": "run.loop",
+    "train": "run.train",
 }
 
 

@@ -21,7 +21,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Config, SiglipVisionConfi
 
 from mmcot_ds.models.bagel.autoencoder import empty_autoencoder
 from mmcot_ds.models.bagel.network import Architecture, empty_network
-from mmcot_ds.models.bagel.spec import TOKENS
+from mmcot_ds.models.bagel.sequence_format import TOKENS
 
 # The "text" and "vision" entries of a shape give these config values, in this order. "vision" lacks the last.
 _CONFIG_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

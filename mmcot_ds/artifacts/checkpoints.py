@@ -138,7 +138,7 @@ def _remove_old_checkpoints(run: RunDirectory, keep: int, staging: Path) -> None
 
 
 class Checkpoint:
-    """Reads tensors from a checkpoint folder. Get one from `latest_sound`, which verifies the checksums first.
+    """Reads tensors from a checkpoint folder. Get one from `latest_intact`, which verifies the checksums first.
 
     A tensor is named by its parameter and its kind: "master", "exp_avg", "exp_avg_sq" or "average".
     """
@@ -192,7 +192,7 @@ class Checkpoint:
         return result
 
 
-def latest_sound(run: RunDirectory, context: ProcessContext | None = None) -> tuple[Checkpoint | None, list[Path]]:
+def latest_intact(run: RunDirectory, context: ProcessContext | None = None) -> tuple[Checkpoint | None, list[Path]]:
     """Returns the newest checkpoint that passes its checksums, and the folders of any damaged ones that are newer.
 
     The checkpoint is None if the run has none. If all of them are damaged, InputError is raised. With a `context`,
@@ -216,7 +216,7 @@ def latest_sound(run: RunDirectory, context: ProcessContext | None = None) -> tu
 def require_latest(run: RunDirectory, context: ProcessContext | None = None) -> Checkpoint:
     """Returns the newest intact checkpoint. Raises InputError if the folder is not a run, or has no checkpoint."""
     run.record()
-    checkpoint, _ = latest_sound(run, context)
+    checkpoint, _ = latest_intact(run, context)
     if checkpoint is None:
         raise InputError(f"'{run.path}' has no checkpoint yet.")
     return checkpoint

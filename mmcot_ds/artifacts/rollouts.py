@@ -25,7 +25,8 @@ from torch import Tensor
 from mmcot_ds.artifacts.files import append_lines, json_line, read_lines, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.core.trajectory import Groups, Trajectory, deserialize, serialize
+from mmcot_ds.core.serialization import deserialize, serialize
+from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.rewards.manager import Verdict
 
 
@@ -40,7 +41,7 @@ def store(part: Path, groups: Groups, source: Mapping[str, Any] | None = None) -
     write_atomically(part.with_suffix(".safetensors"), serialize(trajectories))
 
 
-def readable(groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> list[dict[str, Any]]:
+def sample_records(groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> list[dict[str, Any]]:
     """Returns one JSON record for each sample, with its place in the batch, its text and its verdict."""
     return [
         {
@@ -64,7 +65,7 @@ def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdi
     if not groups:
         return
     part.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(part.with_suffix(".jsonl"), "".join(map(json_line, readable(groups, verdicts))))
+    write_atomically(part.with_suffix(".jsonl"), "".join(map(json_line, sample_records(groups, verdicts))))
 
 
 def read_folder(folder: Path) -> list[Trajectory]:
@@ -77,7 +78,7 @@ def read_folder(folder: Path) -> list[Trajectory]:
 
 def append_verdicts(part: Path, group: list[Trajectory], verdicts: Sequence[Verdict]) -> None:
     """Appends one group's verdicts, so that they survive a crash while other groups are still being judged."""
-    append_lines(part.with_suffix(".jsonl"), readable([group], [verdicts]))
+    append_lines(part.with_suffix(".jsonl"), sample_records([group], [verdicts]))
 
 
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:
@@ -110,7 +111,7 @@ def read_divergences(folder: Path) -> dict[tuple[int, int], dict[str, list[float
     return divergences
 
 
-def salvage(
+def reusable_rollouts(
     folders: Iterable[Path], source: Mapping[str, Any], wanted: Container[int], samples: int
 ) -> tuple[dict[int, list[Trajectory]], dict[int, list[Verdict]]]:
     """Returns the trajectories and the verdicts, each by group, that can be reused from earlier attempts at an update.

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from mmcot_ds.artifacts.files import append_lines
-from mmcot_ds.artifacts.rollouts import readable
+from mmcot_ds.artifacts.rollouts import sample_records
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config, TrackingConfig
 from mmcot_ds.core.errors import InputError
@@ -121,7 +121,7 @@ class Tracker:
 
         table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason", "images"])
         trajectories = [trajectory for group in groups for trajectory in group][:_MAX_TABLE_ROWS]
-        for trajectory, sample in zip(trajectories, readable(groups, verdicts), strict=False):
+        for trajectory, sample in zip(trajectories, sample_records(groups, verdicts), strict=False):
             prompt = rows[sample["prompt_index"]].prompt
             prompt_text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=as_text)
             table.add_data(

@@ -1,4 +1,4 @@
-"""Reads one split of the packed cache, laid out as docs/data-and-rewards.md describes."""
+"""Reads one split of the packed cache, which is laid out as docs/data-and-rewards.md describes."""
 
 import json
 from functools import partial
@@ -10,77 +10,67 @@ import torch
 from PIL import Image
 
 from mmcot_ds.core.images import decode
-from mmcot_ds.core.randomness import Address
-from mmcot_ds.core.trajectory import Block, Prompt, TextBlock, Trajectory
+from mmcot_ds.core.trajectory import Prompt
 from mmcot_ds.data.records import Records
-from mmcot_ds.media.image_processor import Patches, Picture, TowerSight
-from mmcot_ds.models.bagel.encoder import demonstrated_blocks
-from mmcot_ds.models.bagel.sequence_format import FlowProtocol
-from mmcot_ds.models.info import ModelSource
+from mmcot_ds.layers.visual_inputs import InputImage, Patches
+from mmcot_ds.models.info import ModelInfo
 
 FORMAT = 1
 COLUMNS = ("prompts", "privileged", "responses")
 
 
 class PackedSplit:
-    def __init__(self, folder: Path, model: ModelSource) -> None:
+    """The token ids and images of a split's rows, memory-mapped from the cache's folder."""
+
+    def __init__(self, folder: Path, model: ModelInfo) -> None:
         manifest = json.loads((folder / "manifest.json").read_text())
-        self.folder, self._model = folder, model
-        self.content: str = manifest["content"]  # a fingerprint of the rows and their images' bytes
+        self.folder = folder
+        self.content: str = manifest["content"]  # a fingerprint of the rows and of their images' bytes
         self.images: list[dict[str, Any]] = manifest["images"]
-        self._numbers = {entry["key"]: number for number, entry in enumerate(self.images)}
+        self._model = model
+        self._image_numbers = {entry["key"]: number for number, entry in enumerate(self.images)}
         self._records = {name: Records(folder, name) for name in (*COLUMNS, "images")}
 
     def __len__(self) -> int:
         return len(self._records["prompts"])
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._numbers
+    def has_image(self, key: str) -> bool:
+        return key in self._image_numbers
 
     def lengths(self, column: str) -> list[int]:
+        """Returns the number of tokens that each row has in a column."""
         records = self._records[column]
-        return [len(values) - 1 - int(values[0]) for i in range(len(records)) for values in [records[i].view("<i4")]]
+        rows = (records[row].view("<i4") for row in range(len(records)))
+        return [len(values) - 1 - int(values[0]) for values in rows]
 
     def prompt(self, row: int, column: str = "prompts") -> Prompt:
+        """Reads a row's record, which holds its count of images, their numbers, and then its token ids."""
         values = self._records[column][row].view("<i4").astype(np.int64)
-        count = int(values[0])
-        keys = tuple(self.images[number]["key"] for number in values[1 : 1 + count])
-        return Prompt(torch.from_numpy(values[1 + count :].copy()), keys)
+        image_count = int(values[0])
+        keys = tuple(self.images[number]["key"] for number in values[1 : 1 + image_count])
+        return Prompt(torch.from_numpy(values[1 + image_count :].copy()), keys)
 
-    def expansion(self, key: str) -> str:
-        return self.images[self._numbers[key]]["text"]
+    def image_text(self, key: str) -> str:
+        """Returns the placeholder text that stands for an image."""
+        return self.images[self._image_numbers[key]]["text"]
 
-    def picture(self, key: str) -> Picture:
-        number, codec = self._numbers[key], self._model.codec
+    def image(self, key: str) -> InputImage:
+        number = self._image_numbers[key]
         codes = None
         if self.images[number]["kind"] == "codes":
-            assert codec is not None
-            codes = torch.from_numpy(self._records["images"][number].view("<i4").astype(np.int64))
-            codes = codes.view(codec.positions, codec.factors)
-        grid = tuple(self.images[number]["grid"])
-        return Picture(key, grid, codes, partial(self._patches, number), partial(self._image, number))
-
-    def demonstration(self, row: int, group: int, address: Address, device: torch.device) -> Trajectory:
-        """The row's completion as if it had been sampled, with log-probs of zero. `address` is of any noise."""
-        prompt, response, drawing = self.prompt(row), self.prompt(row, "responses"), self._model.protocol.drawing
-        if isinstance(protocol := self._model.protocol, FlowProtocol):
-            pictures = [self.picture(key) for key in response.images]
-            flows = demonstrated_blocks(response.ids, pictures, protocol, (*address, group), device)
-            return Trajectory(row, group, 0, prompt.ids, tuple(flows), "eos", prompt.images)
-        blocks: list[Block] = []
-        rest = response.ids
-        for key in response.images:
-            codes = self.picture(key).codes
-            assert drawing is not None and codes is not None
-            length = int((rest == drawing.begin).nonzero()[0]) + 1
-            blocks += [TextBlock(rest[:length], torch.zeros(length)), drawing.block(codes, torch.zeros(codes.shape))]
-            rest = rest[length + drawing.positions + 1 :]
-        blocks.append(TextBlock(rest, torch.zeros(len(rest))))
-        return Trajectory(row, group, 0, prompt.ids, tuple(blocks), "eos", prompt.images)
+            values = self._records["images"][number].view("<i4").astype(np.int64)
+            codes = torch.from_numpy(values).view(-1, self._model.medium.format.factors)
+        return InputImage(
+            key=key,
+            grid=tuple(self.images[number]["grid"]),
+            codes=codes,
+            patches=partial(self._patches, number),
+            image=partial(self._decode, number),
+        )
 
     def _patches(self, number: int) -> list[Patches]:
-        assert isinstance(self._model.sight, TowerSight)
-        return self._model.sight.patches(self._image(number))
+        assert self._model.image_processor is not None
+        return self._model.image_processor.patches(self._decode(number))
 
-    def _image(self, number: int) -> Image.Image:
+    def _decode(self, number: int) -> Image.Image:
         return decode(self._records["images"][number].tobytes())

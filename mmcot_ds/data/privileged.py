@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from mmcot_ds.config.template import pieces, placeholders
+from mmcot_ds.core.conversation import Part, Turn
 from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.data.rows import Row, as_text
-from mmcot_ds.data.turns import Part, Turn, column_parts, is_typed, prompt_turns
+from mmcot_ds.data.turns import column_parts, is_typed, prompt_turns
 
 # These placeholders of teacher.template have a value only once the sample's group has been judged. Every other
 # placeholder, except {prompt}, names a column of the row.
-JUDGED = ("feedback", "sibling")
+VERDICT_PLACEHOLDERS = ("feedback", "sibling")
 # Without teacher.template, the first of these columns that the row has a value for chooses the template.
 _DEFAULT_TEMPLATES = {
     "privileged_context": "{prompt}\n\n{privileged_context}",
@@ -20,9 +21,9 @@ _DEFAULT_TEMPLATES = {
 }
 
 
-def judged_names(template: str | None) -> list[str]:
+def verdict_placeholders(template: str | None) -> list[str]:
     """Returns the template's placeholders that can be filled only after a group has been judged."""
-    return [name for name in placeholders(template or "") if name in JUDGED]
+    return [name for name in placeholders(template or "") if name in VERDICT_PLACEHOLDERS]
 
 
 def has_default_context(row: Row) -> bool:
@@ -33,7 +34,7 @@ def has_default_context(row: Row) -> bool:
 def privileged_turns(template: str | None, row: Row, judged: Mapping[str, str | None]) -> list[Turn]:
     """Returns the row's prompt with its last user turn replaced by the filled-in template.
 
-    In the template, {prompt} stands for that turn. `judged` holds the values of the placeholders in `JUDGED`.
+    In the template, {prompt} stands for that turn. `judged` holds the values of the verdict placeholders.
     """
     turns = prompt_turns(row)
     user_indices = [index for index, turn in enumerate(turns) if turn.role == "user"]
@@ -64,7 +65,7 @@ def _default_template(row: Row) -> str:
 
 def _fill_placeholder(name: str, row: Row, judged: Mapping[str, str | None]) -> list[Part]:
     """Returns the texts and images that replace a placeholder. A value of any other kind is written as JSON."""
-    if name in JUDGED:
+    if name in VERDICT_PLACEHOLDERS:
         if name in row.columns:
             raise InputError(f"{row.origin}: {{{name}}} in teacher.template is reserved. Rename the column '{name}'.")
         return [judged.get(name) or ""]
@@ -84,7 +85,7 @@ def _look_up_column(name: str, row: Row) -> Any:
         available_keys = list(value) if isinstance(value, dict) else []
         if key not in available_keys:
             if value is row.columns:
-                available_keys += JUDGED
+                available_keys += VERDICT_PLACEHOLDERS
             hint = suggest(key, available_keys) if available_keys else ""
             raise InputError(f"{row.origin}: teacher.template names the column '{name}', which is missing. {hint}")
         value = value[key]

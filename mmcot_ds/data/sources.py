@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from mmcot_ds import toy
 from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.core.text_files import read_text
+from mmcot_ds.data import toy_task
 
 # Each record is paired with its origin, such as "train.jsonl, line 3", which error messages begin with.
 LocatedRecords = Iterator[tuple[str, Any]]
@@ -30,8 +30,8 @@ def read_records(source: str, setting: str, split: str | None, is_header: Header
     `setting` is the setting that named the source: data.train or data.eval. `is_header` is given the cells of a line
     of a CSV file, and says whether they are the column names.
     """
-    if source in toy.SPLITS:
-        return _with_row_numbers(toy.rows(source), source)
+    if source in toy_task.SPLITS:
+        return _with_row_numbers(toy_task.rows(source), source)
     path = Path(source).expanduser()
     suffix = path.suffix.lower()
     is_hub_name = not path.exists() and suffix not in _FILE_SUFFIXES and _HUB_NAME.fullmatch(source)

@@ -1,4 +1,4 @@
-"""Figures about an update's samples. Names are TRL's where TRL has one."""
+"""The metrics that describe a batch's samples. They have TRL's names wherever TRL has one."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,33 +11,40 @@ from mmcot_ds.objectives.outcome import Outcome, Route
 Metrics = dict[str, float | int | None]
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.fmean(known) if known else None
-
-
 def sample_metrics(outcomes: Sequence[Outcome], config: Config) -> Metrics:
+    """Returns the metrics of rewards, routes and lengths, given the outcomes of a whole batch in order."""
+    metrics = _reward_metrics(outcomes) if outcomes[0].rewards else {}
     lengths = [outcome.response_length for outcome in outcomes]
-    metrics: Metrics = {
-        "completions/mean_length": _mean(lengths),
-        "completions/min_length": min(lengths),
-        "completions/max_length": max(lengths),
-        "completions/clipped_ratio": _mean(outcome.stop_reason == "length" for outcome in outcomes),
-    }
+    metrics["completions/mean_length"] = _mean(lengths)
+    metrics["completions/min_length"] = min(lengths)
+    metrics["completions/max_length"] = max(lengths)
+    metrics["completions/clipped_ratio"] = _mean(outcome.stop_reason == "length" for outcome in outcomes)
     if config.rollout.max_images:
-        metrics["completions/mean_images"] = _mean(outcome.drawn_images for outcome in outcomes)
+        metrics["completions/mean_images"] = _mean(outcome.generated_images for outcome in outcomes)
     if config.is_privileged:
-        metrics["routes/no_context"] = _mean(outcome.teaching is None for outcome in outcomes)
-    if not outcomes[0].rewards:
-        return metrics
-    groups = [[o.reward for o in group if o.reward is not None] for _, group in groupby(outcomes, lambda o: o.group)]
-    deviations = [statistics.stdev(rewards) if len(rewards) > 1 else 0.0 for rewards in groups if rewards]
-    return {
+        metrics["routes/no_context"] = _mean(outcome.teacher_prompt is None for outcome in outcomes)
+    return metrics
+
+
+def _reward_metrics(outcomes: Sequence[Outcome]) -> Metrics:
+    deviations = []
+    for _, group in groupby(outcomes, lambda outcome: outcome.group):
+        rewards = [outcome.reward for outcome in group if outcome.reward is not None]
+        if rewards:
+            deviations.append(statistics.stdev(rewards) if len(rewards) > 1 else 0.0)
+    metrics: Metrics = {
         "reward": _mean(outcome.reward for outcome in outcomes),
         "reward_std": _mean(deviations),
         "frac_reward_zero_std": _mean(deviation == 0 for deviation in deviations),
         "no_verdict": sum(outcome.route == "no_verdict" for outcome in outcomes),
-        **{f"routes/{route}": _mean(outcome.route == route for outcome in outcomes) for route in get_args(Route)},
-        **{f"rewards/{name}/mean": _mean(o.rewards[name] for o in outcomes) for name in outcomes[0].rewards},
-        **metrics,
     }
+    for route in get_args(Route):
+        metrics[f"routes/{route}"] = _mean(outcome.route == route for outcome in outcomes)
+    for name in outcomes[0].rewards:
+        metrics[f"rewards/{name}/mean"] = _mean(outcome.rewards[name] for outcome in outcomes)
+    return metrics
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None

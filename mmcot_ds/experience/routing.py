@@ -1,52 +1,86 @@
-"""From a rank's whole groups and their verdicts to outcomes, and to what a privileged teacher will be shown."""
+"""Turns judged groups into outcomes, with their advantages, and prepares the prompts of privileged teachers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from typing import NamedTuple
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.core.trajectory import Groups, Trajectory
+from mmcot_ds.core.trajectory import Groups, Prompt, Trajectory
 from mmcot_ds.data.schemas import IMAGE_MARK
-from mmcot_ds.experience.split import Split
-from mmcot_ds.media.flow.steps import contexts_at
+from mmcot_ds.media.actions import ScoringSettings
+from mmcot_ds.media.medium import Medium
 from mmcot_ds.objectives.grpo import group_advantages
-from mmcot_ds.objectives.outcome import Outcome, Teaching, wants_privilege
+from mmcot_ds.objectives.outcome import Outcome, TeacherPrompt, wants_privilege
+from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.rewards.manager import Verdict
+
+# Given a row's number and its `verdict_context`, this returns the privileged teacher's prompt, if there is one.
+PrivilegedPrompt = Callable[[int, Mapping[str, str | None]], Prompt | None]
+
+
+class Routed(NamedTuple):
+    """The result of routing one rank's groups."""
+
+    outcomes: list[Outcome]
+    privileged: list[Trajectory]  # a copy of each trajectory that has a privileged teacher, with that teacher's prompt
 
 
 def route(
-    groups: Groups, verdicts: list[list[Verdict]], config: Config, split: Split | None = None
-) -> tuple[list[Outcome], list[Trajectory]]:
-    """Also returns, for each trajectory with a privileged teacher, a copy that has the teacher's prompt."""
-    outcomes, views = [], []
-    for group, judged in zip(groups, verdicts, strict=True):
-        advantages = group_advantages(_comparable_rewards(judged), config.grpo)
-        for t, verdict, advantage in zip(group, judged, advantages, strict=True):
-            teaching: Teaching | None = "plain"
-            if split is not None and wants_privilege(verdict.route, config):
-                prompt = split.privileged_prompt(t.prompt_index, hindsight(verdict, judged))
-                teaching = None if prompt is None else "privileged"
-                views += [] if prompt is None else [t.after(prompt)]
-            outcomes.append(
-                Outcome(
-                    t.group, t.sample, t.prompt_length, len(t.input_ids) - t.prompt_length, t.actions,
-                    len(t.prompt_images), t.drawn, t.stop_reason, verdict.rewards, verdict.reward, advantage,
-                    verdict.route, teaching, _noised_tokens(t, config),
-                )
-            )  # fmt: skip
-    return outcomes, views
+    groups: Groups,
+    verdicts: list[list[Verdict]],
+    config: Config,
+    medium: Medium,
+    privileged_prompt: PrivilegedPrompt | None = None,
+) -> Routed:
+    """Returns an outcome for each trajectory. Without `privileged_prompt`, no teacher gets privileged context."""
+    settings = ScoringSettings.for_job(config)
+    routed = Routed([], [])
+    for group, group_verdicts in zip(groups, verdicts, strict=True):
+        advantages = group_advantages(_comparable_rewards(group_verdicts), config.grpo)
+        for trajectory, verdict, advantage in zip(group, group_verdicts, advantages, strict=True):
+            teacher_prompt: TeacherPrompt | None = "plain"
+            if privileged_prompt is not None and wants_privilege(verdict.route, config):
+                prompt = privileged_prompt(trajectory.prompt_index, verdict_context(verdict, group_verdicts))
+                teacher_prompt = None if prompt is None else "privileged"
+                if prompt is not None:
+                    routed.privileged.append(trajectory.after(prompt))
+            outcome = Outcome(
+                group=trajectory.group,
+                sample=trajectory.sample,
+                prompt_length=trajectory.prompt_length,
+                response_length=len(trajectory.input_ids) - trajectory.prompt_length,
+                extra_tokens=medium.extra_tokens(trajectory, settings),
+                actions=trajectory.actions,
+                prompt_images=len(trajectory.prompt_images),
+                generated_images=trajectory.drawn,
+                stop_reason=trajectory.stop_reason,
+                rewards=verdict.rewards,
+                reward=verdict.reward,
+                advantage=advantage,
+                route=verdict.route,
+                teacher_prompt=teacher_prompt,
+            )
+            routed.outcomes.append(outcome)
+    return routed
 
 
-def _noised_tokens(trajectory: Trajectory, config: Config) -> int:
-    steps = [(time, len(block.latent) + 2) for block in trajectory.flows for time in block.times[:-1].tolist()]
-    return sum(size * (1 if config.uses("sft") else contexts_at(time, config.rollout.flow)) for time, size in steps)
+def share_outcomes(outcomes: list[Outcome], context: ProcessContext) -> list[Outcome]:
+    """Returns the outcomes of all ranks, by group and sample. This is a collective."""
+    by_rank = context.share([asdict(outcome) for outcome in outcomes])
+    return sorted((Outcome(**entry) for entries in by_rank for entry in entries), key=lambda outcome: outcome.key)
 
 
-def hindsight(verdict: Verdict, group: Sequence[Verdict]) -> dict[str, str | None]:
-    """What judging adds to a row, for the teacher's template. A sibling is shown without its images."""
+def verdict_context(verdict: Verdict, group: Sequence[Verdict]) -> dict[str, str | None]:
+    """Returns the values of {feedback} and {sibling} in `teacher.template`. A sibling is shown without its images."""
     siblings = (other.completion for other in group if other is not verdict and other.route == "correct")
     return {"feedback": verdict.feedback, "sibling": next(siblings, "").replace(IMAGE_MARK, " ").strip()}
 
 
 def _comparable_rewards(group: Sequence[Verdict]) -> list[float | None]:
-    """Beside samples with a verdict, one without would look wrong for what is missing from its sum."""
-    any_verdict = any(verdict.route != "no_verdict" for verdict in group)
-    return [None if any_verdict and verdict.route == "no_verdict" else verdict.reward for verdict in group]
+    """Leaves out the samples that the first reward didn't score, unless it scored none of the group.
+
+    Their sums lack a term that the others have, so they would be ranked below the others for no fault of theirs.
+    """
+    if all(verdict.route == "no_verdict" for verdict in group):
+        return [verdict.reward for verdict in group]
+    return [None if verdict.route == "no_verdict" else verdict.reward for verdict in group]

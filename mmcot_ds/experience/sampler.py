@@ -1,59 +1,72 @@
-"""The rollout side of the trainer: a plain copy of the policy, kept up to date with the sharded one."""
+"""The source of GRPO and OPD, which samples the current policy with the rollout engine."""
 
-from functools import partial
+from collections import Counter
 
-import torch
-
+from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.config.schema import RolloutConfig
-from mmcot_ds.core.trajectory import Trajectory
-from mmcot_ds.media.sequence_format import TokenProtocol
-from mmcot_ds.models.policy import Policy
-from mmcot_ds.parallel.backend import Backend
+from mmcot_ds.core.trajectory import Groups, Trajectory
+from mmcot_ds.experience.source import Fetched, Source, home_groups
+from mmcot_ds.media.medium import Medium
 from mmcot_ds.parallel.context import ProcessContext
-from mmcot_ds.parallel.gather import WeightGatherer, master_pieces
-from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+from mmcot_ds.parallel.exchange import send
+from mmcot_ds.parallel.gather import RolloutWeights
+from mmcot_ds.rollout.engine import PromptBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, Schedule, StaticSchedule
 
 
-def sample_share(
-    engine: RolloutEngine, config: RolloutConfig, context: ProcessContext, batch: RolloutBatch
-) -> list[Trajectory]:
-    """This rank's part of the batch."""
-    schedule: Schedule = StaticSchedule(len(batch), context.rank, context.world_size)
-    if config.scheduling == "dynamic":
-        schedule = DynamicSchedule(len(batch), context.world_size, context.new_counter())
-    return engine.generate(batch, schedule)
+class Sampler(Source):
+    """Gathers the weights, samples this rank's share of the batch, and sends each trajectory to its home rank."""
 
-
-class Sampler:
     def __init__(
-        self,
-        replica: Policy,
-        backend: Backend,
-        config: RolloutConfig,
-        protocol: TokenProtocol,
-        context: ProcessContext,
+        self, weights: RolloutWeights, medium: Medium, config: RolloutConfig, context: ProcessContext, phases: Phases
     ) -> None:
-        self.policy, self._config, self._context = replica, config, context
-        # Cached autocast is this choice: gather in the compute dtype, or leave the kernels to cast at each use.
-        dtype = replica.dtype if config.cache_autocast else torch.float32
-        self._weights = WeightGatherer(partial(master_pieces, backend), replica, dtype, context)
-        self._engine = RolloutEngine(replica, config, protocol, context.device)
-        self._current = False
+        self._weights = weights
+        self._config = config
+        self._context = context
+        self._phases = phases
+        self._engine = RolloutEngine(weights.policy, config, medium, context.device)
+        weights.on_release.append(self._engine.release)
 
-    def gather(self) -> None:
-        """A collective, unless the weights have not changed since the last."""
-        if not self._current:
+    def fetch(self, update: int, prompts: PromptBatch) -> Fetched:
+        with self._phases("gather"):
             self._weights.gather()
-            self._current = True
+        with self._phases("rollout"):
+            sampled = self.sample(prompts)
+            groups = send_home(sampled, prompts, self._context)
+        return Fetched(groups, [trajectory.key for trajectory in sampled])
 
-    def sample(self, batch: RolloutBatch) -> list[Trajectory]:
-        assert self._current, "gather first"
-        return sample_share(self._engine, self._config, self._context, batch)
+    def sample(self, prompts: PromptBatch) -> list[Trajectory]:
+        """Samples this rank's share of a batch with the current weights."""
+        self._weights.gather()
+        return sample_share(self._engine, self._config, self._context, prompts)
 
-    def invalidate(self) -> None:
-        """Called before the weights change."""
-        self._current = False
-        if self._config.release_memory:
-            self._engine.release()
-            self._weights.release()
+
+def sample_share(
+    engine: RolloutEngine, config: RolloutConfig, context: ProcessContext, prompts: PromptBatch
+) -> list[Trajectory]:
+    """Samples the part of a batch that `rollout.scheduling` gives this rank."""
+    schedule: Schedule
+    if config.scheduling == "dynamic":
+        schedule = DynamicSchedule(len(prompts), context.world_size, context.new_counter())
+    else:
+        schedule = StaticSchedule(len(prompts), context.rank, context.world_size)
+    return engine.generate(prompts, schedule)
+
+
+def send_home(sampled: list[Trajectory], prompts: PromptBatch, context: ProcessContext) -> Groups:
+    """Sends each trajectory to its home rank, and returns the groups whose home is this one."""
+    arrived = send(sampled, lambda trajectory: trajectory.group % context.world_size, context)
+    return into_groups(arrived, home_groups(prompts, context), prompts.samples)
+
+
+def into_groups(trajectories: list[Trajectory], groups: range, samples: int) -> Groups:
+    """Sorts trajectories into these groups, and checks that each sample of each group is there exactly once."""
+    present = Counter(trajectory.key for trajectory in trajectories)
+    expected = Counter((group, sample) for group in groups for sample in range(samples))
+    if present != expected:
+        raise RuntimeError(
+            "Each (group, sample) must be sampled once. "
+            f"Missing: {sorted(expected - present)}. Surplus: {sorted(present - expected)}."
+        )
+    ordered = sorted(trajectories, key=lambda trajectory: trajectory.key)
+    return [ordered[start : start + samples] for start in range(0, len(ordered), samples)]

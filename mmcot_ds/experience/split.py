@@ -1,95 +1,127 @@
-"""Rows that are ready to be used: packed, checked against the models, and with a judge."""
+"""A split of the data that is ready for use: tokenised, checked against the models, and paired with its rewards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from mmcot_ds.config.schema import Config
+from mmcot_ds.core.conversation import Conversation
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.trajectory import Prompt
-from mmcot_ds.data.cache import Contents, encoder_for, open_split
-from mmcot_ds.data.privileged import judged_names, privileged_turns
+from mmcot_ds.data.cache import Contents, open_split
+from mmcot_ds.data.privileged import privileged_turns, verdict_placeholders
 from mmcot_ds.data.rows import Row
-from mmcot_ds.models.encoder import Draft
-from mmcot_ds.models.info import ModelSource, check_teacher_sees
+from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.models.opening import check_teacher_reads_images
 from mmcot_ds.rewards.functions import RewardFunction
 from mmcot_ds.rewards.manager import RewardManager
 
 
 class Split:
+    """The training rows or the held-out rows of a job. A row that is too long is refused or skipped, and never cut."""
+
     def __init__(
         self,
         rows: list[Row],
         contents: Contents,
         rewards: list[RewardFunction],
         config: Config,
-        student: ModelSource,
-        teacher: ModelSource | None,
+        student: ModelInfo,
+        teacher: ModelInfo | None,
     ) -> None:
-        self.rows, self.is_privileged = rows, contents.privileged
-        draws, threshold = student.drawing_identity is not None, config.routing.threshold
-        self.judge = RewardManager(rewards, student.tokenizer, rows, threshold, student.codec, config.reward, draws)
-        self._template, self._encoder = config.teacher.template, encoder_for(student, config.data)
-        response = 0 if contents.responses else student.protocol.longest_response(config.rollout)
-        context = min(student.context, (teacher or student).context)
-        if response >= context:
+        self.rows = rows
+        self.is_privileged = contents.privileged
+        self.medium = student.medium
+        self.rewards = RewardManager(rewards, student, rows, config.reward, config.routing.threshold)
+        self._template = config.teacher.template
+        self._encoder = student.spec.encoder(student, config.data)
+
+        teachers_context = (teacher or student).context_length
+        context = min(student.context_length, teachers_context)
+        longest_response = 0 if contents.responses else student.medium.format.longest_response(config.rollout)
+        if longest_response >= context:
             raise InputError(
-                f"rollout.max_text_tokens leaves no room for a prompt: a response may take {response} of the "
+                f"rollout.max_text_tokens leaves no room for a prompt: a response may take {longest_response} of the "
                 f"context's {context} tokens."
             )
-        self._teachers_room = (teacher or student).context - response
+        self._longest_privileged_prompt = teachers_context - longest_response
+
         self.packed = open_split(rows, contents, student, config)
         if self.packed.images and teacher is not None:
-            check_teacher_sees(student, teacher)
+            check_teacher_reads_images(student, teacher)
         lengths = self.packed.lengths("prompts")
-        too_long = dict(self._too_long(lengths, context, response, config.data.max_prompt_tokens))
-        if too_long and (config.data.long_prompts == "refuse" or len(too_long) == len(rows)):
-            advice = "Shorten it, lower rollout.max_text_tokens, or set data.long_prompts=skip."
+        too_long = self._find_long_rows(lengths, context, longest_response, config.data.max_prompt_tokens)
+        self.skipped = [too_long[row] for row in sorted(too_long)]  # a message for each row that is left out
+        if too_long and config.data.long_prompts == "refuse":
             raise InputError(
-                f"{too_long[min(too_long)]} {advice if config.data.long_prompts == 'refuse' else 'So is every row.'}"
+                f"{self.skipped[0]} Shorten it, lower rollout.max_text_tokens, or set data.long_prompts=skip."
             )
-        self.skipped = [too_long[number] for number in sorted(too_long)]
-        self.usable = [number for number in range(len(rows)) if number not in too_long]
-        self.prompt_lengths = [lengths[number] for number in self.usable]
-        for number in self.usable if contents.responses else ():
-            if (count := len(self.packed.prompt(number, "responses").images)) > config.rollout.max_images:
-                raise InputError(
-                    f"{rows[number].origin}: the completion has {count} image(s). Raise rollout.max_images."
-                )
+        if len(too_long) == len(rows):
+            raise InputError(f"{self.skipped[0]} Every other row is too long as well.")
+        self.usable_rows = [row for row in range(len(rows)) if row not in too_long]
+        self.prompt_lengths = [lengths[row] for row in self.usable_rows]
+        if contents.responses:
+            self._check_image_counts(config.rollout.max_images)
 
     def prompts(self) -> dict[int, Prompt]:
-        return {row: self.packed.prompt(row) for row in self.usable}
+        """Returns the prompt of each usable row, by its number."""
+        return {row: self.packed.prompt(row) for row in self.usable_rows}
 
-    def privileged_prompt(self, row: int, judged: Mapping[str, str | None]) -> Prompt | None:
-        """None if the template names feedback or a sibling that there isn't, or that the teacher can't take."""
-        blank, names = self.packed.prompt(row, "privileged"), judged_names(self._template)
+    def privileged_prompt(self, row: int, verdict_context: Mapping[str, str | None]) -> Prompt | None:
+        """Returns the privileged teacher's prompt for one sample of a row.
+
+        It returns None if the template names feedback or a sibling that the sample lacks or the teacher can't take.
+        """
+        cached = self.packed.prompt(row, "privileged")
+        names = verdict_placeholders(self._template)
         if not names:
-            return blank
-        if not all(judged[name] for name in names):
+            return cached
+        if not all(verdict_context[name] for name in names):
             return None
-        turns = privileged_turns(self._template, self.rows[row], judged)
+        conversation = Conversation(
+            origin=self.rows[row].origin,
+            turns=privileged_turns(self._template, self.rows[row], verdict_context),
+            is_plain_text=isinstance(self.rows[row].prompt, str),
+            image_texts=[self.packed.image_text(key) for key in cached.images],
+        )
         try:
-            (ids,) = self._encoder.prompts([Draft(self.rows[row], turns, [*map(self.packed.expansion, blank.images)])])
-        except InputError:  # the blank one was fine, so the new text holds an image's token
+            (ids,) = self._encoder.prompts([conversation])
+        except InputError:  # The cached prompt was accepted, so the added text must hold a token reserved for images.
             return None
-        return Prompt(torch.tensor(ids), blank.images) if len(ids) <= self._teachers_room else None
+        return Prompt(torch.tensor(ids), cached.images) if len(ids) <= self._longest_privileged_prompt else None
 
-    def _too_long(
-        self, lengths: list[int], context: int, response: int, limit: int | None
-    ) -> Iterator[tuple[int, str]]:
-        """Rows by number, each with what is wrong. Nothing is ever cut."""
-        for number, length in enumerate(self.packed.lengths("privileged")):
-            if length > self._teachers_room:
-                origin = f"{self.rows[number].origin}, with the teacher's context"
-                yield number, f"{origin}: the prompt has {length} tokens, and there is room for {self._teachers_room}."
-        for number, length in enumerate(self.packed.lengths("responses")):
-            if (total := lengths[number] + length) > context:
-                origin = self.rows[number].origin
-                yield number, f"{origin}: prompt and completion have {total} tokens, in a context of {context}."
-        for number, (row, length) in enumerate(zip(self.rows, lengths, strict=True)):
+    def _find_long_rows(
+        self, lengths: list[int], context: int, longest_response: int, max_prompt_tokens: int | None
+    ) -> dict[int, str]:
+        """Returns a message for each row that doesn't fit, by its number."""
+        messages = {}
+        for row, length in enumerate(self.packed.lengths("privileged")):
+            if length > self._longest_privileged_prompt:
+                messages[row] = (
+                    f"{self.rows[row].origin}, with the teacher's context: the prompt has {length} tokens, and there "
+                    f"is room for {self._longest_privileged_prompt}."
+                )
+        for row, length in enumerate(self.packed.lengths("responses")):
+            total = lengths[row] + length
+            if total > context:
+                origin = self.rows[row].origin
+                messages[row] = f"{origin}: prompt and completion have {total} tokens, in a context of {context}."
+        room = context - longest_response
+        for row, length in enumerate(lengths):
+            origin = self.rows[row].origin
             if not length:
-                raise InputError(f"{row.origin}: the tokenizer finds no token in the prompt.")
-            if length > min(context - response, limit or context):
-                bound = f"the context has room for {context - response}"
-                bound = f"data.max_prompt_tokens is {limit}" if limit and length > limit else bound
-                yield number, f"{row.origin}: the prompt has {length} tokens, and {bound}."
+                raise InputError(f"{origin}: the tokenizer finds no token in the prompt.")
+            if max_prompt_tokens is not None and length > max_prompt_tokens:
+                limit = f"data.max_prompt_tokens is {max_prompt_tokens}"
+                messages[row] = f"{origin}: the prompt has {length} tokens, and {limit}."
+            elif length > room:
+                messages[row] = f"{origin}: the prompt has {length} tokens, and the context has room for {room}."
+        return messages
+
+    def _check_image_counts(self, max_images: int) -> None:
+        for row in self.usable_rows:
+            count = len(self.packed.prompt(row, "responses").images)
+            if count > max_images:
+                raise InputError(
+                    f"{self.rows[row].origin}: the completion has {count} image(s). Raise rollout.max_images."
+                )

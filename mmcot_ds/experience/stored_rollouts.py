@@ -1,86 +1,98 @@
-"""Stores an update's rollouts and verdicts as they arise, and takes back those that an earlier attempt left."""
+"""The source that stores rollouts and verdicts in the run's folder, and reuses those that an interrupted run left."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from mmcot_ds.artifacts import rollouts
+from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.artifacts.provenance import Provenance
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.core.trajectory import Groups
-from mmcot_ds.parallel.backend import Shard
+from mmcot_ds.experience.source import Fetched, Source, home_groups
+from mmcot_ds.parallel.backend import Backend
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.rewards.manager import RewardManager, Verdict
-from mmcot_ds.rollout.engine import RolloutBatch
+from mmcot_ds.rollout.engine import PromptBatch
 
+# The keys of the run's provenance that decide what is sampled, and those that decide how it is judged.
 _DECIDE_DRAWS = ("run.seed", "model.", "data.", "rollout.", "versions.", "device")
 _DECIDE_VERDICTS = ("reward.", "routing.threshold")
 
 
-class Ledger:
-    """Keeps nothing. The trainer calls these on every rank, in this order."""
+@dataclass(frozen=True)
+class Storage:
+    """Where a run keeps its rollouts."""
 
-    def recall(self, batch: RolloutBatch, shards: list[Shard]) -> Groups | None:
-        """This rank's groups, if every rank has its own from these very weights."""
-        return None
-
-    def store(self, groups: Groups) -> None:
-        pass
-
-    def judge(self, judge: RewardManager, groups: Groups) -> list[list[Verdict]]:
-        return judge.judge(groups)
-
-    def store_divergences(self, divergences: Mapping[tuple[int, int, str], Tensor]) -> None:
-        pass
+    run: RunDirectory
+    provenance: Provenance
+    # This is called once the rollouts are stored, and again once the verdicts are. A run can stop there without loss.
+    on_stored: Callable[[], None] = lambda: None
 
 
-class RunLedger(Ledger):
+class StoredRollouts(Source):
+    """Reuses an update's stored rollouts if the very same weights sampled them, and otherwise asks another source."""
+
     def __init__(
-        self,
-        run: RunDirectory,
-        update: int,
-        provenance: Provenance,
-        context: ProcessContext,
-        safe_point: Callable[[], None],
+        self, fallback: Source, storage: Storage, backend: Backend, context: ProcessContext, phases: Phases
     ) -> None:
-        """`safe_point` is called once rollouts are stored, and once verdicts are: the weights have not moved yet."""
-        self._run, self._update, self._provenance, self._context = run, update, provenance, context
-        self._part, self._safe_point = run.rollouts(update) / f"rank-{context.rank:05d}", safe_point
-        self._source: dict[str, str | int] = {}
-        self._known: dict[int, list[Verdict]] = {}
+        self._fallback = fallback
+        self._storage = storage
+        self._backend = backend
+        self._context = context
+        self._phases = phases
+        self._stored_verdicts: dict[int, list[Verdict]] = {}  # by group, for the update that was last fetched
 
-    def recall(self, batch: RolloutBatch, shards: list[Shard]) -> Groups | None:
-        context, drawn = self._context, self._provenance.digest(*_DECIDE_DRAWS)
-        self._source = {
-            "samples": len(batch),
-            "draws": hashlib.sha256(f"{_checksums(shards, context)}{drawn}".encode()).hexdigest()[:32],
-            "verdicts": self._provenance.digest(*_DECIDE_VERDICTS),
+    def fetch(self, update: int, prompts: PromptBatch) -> Fetched:
+        wanted = home_groups(prompts, self._context)
+        with self._phases("record"):
+            origin = self._origin(prompts)
+            folders = self._storage.run.superseded(update)
+            stored, self._stored_verdicts = rollouts.reusable_rollouts(folders, origin, wanted, prompts.samples)
+            # Sampling is a collective, so either all ranks reuse their groups or none does.
+            is_complete = all(self._context.share(len(stored) == len(wanted)))
+        if is_complete:
+            fetched = Fetched([stored[group] for group in wanted], sampled_here=[])
+        else:
+            fetched = self._fallback.fetch(update, prompts)
+        with self._phases("record"):
+            rollouts.store(self._part(update), fetched.groups, origin)
+            self._storage.on_stored()
+        return fetched
+
+    def judge(self, update: int, groups: Groups, rewards: RewardManager) -> list[list[Verdict]]:
+        """Judges the groups that have no stored verdicts, and stores the verdicts of each as soon as they are in."""
+        part = self._part(update)
+        unjudged = [group for group in groups if group[0].group not in self._stored_verdicts]
+        new_verdicts = rewards.judge(unjudged, partial(rollouts.append_verdicts, part))
+        by_group = dict(self._stored_verdicts)
+        for group, verdicts in zip(unjudged, new_verdicts, strict=True):
+            by_group[group[0].group] = verdicts
+        all_verdicts = [by_group[group[0].group] for group in groups]
+        rollouts.store_verdicts(part, groups, all_verdicts)
+        self._storage.on_stored()
+        return all_verdicts
+
+    def _part(self, update: int) -> Path:
+        return self._storage.run.rollouts(update) / f"rank-{self._context.rank:05d}"
+
+    def _origin(self, prompts: PromptBatch) -> dict[str, str | int]:
+        """Returns the record that is stored beside rollouts, which says what their draws and verdicts came from."""
+        provenance = self._storage.provenance
+        draws = f"{self._weight_checksums()}{provenance.digest(*_DECIDE_DRAWS)}"
+        return {
+            "samples": len(prompts),
+            "draws": hashlib.sha256(draws.encode()).hexdigest()[:32],
+            "verdicts": provenance.digest(*_DECIDE_VERDICTS),
         }
-        own = range(context.rank, len(batch.prompts), context.world_size)
-        groups, self._known = rollouts.salvage(self._run.superseded(self._update), self._source, own, batch.samples)
-        return [groups[group] for group in own] if all(context.share(len(groups) == len(own))) else None
 
-    def store(self, groups: Groups) -> None:
-        rollouts.store(self._part, groups, self._source)
-        self._safe_point()
-
-    def judge(self, judge: RewardManager, groups: Groups) -> list[list[Verdict]]:
-        known, new = self._known, [group for group in groups if group[0].group not in self._known]
-        found = judge.judge(new, lambda group, verdicts: rollouts.append_verdicts(self._part, group, verdicts))
-        known |= {group[0].group: verdicts for group, verdicts in zip(new, found, strict=True)}
-        verdicts = [known[group[0].group] for group in groups]
-        rollouts.store_verdicts(self._part, groups, verdicts)
-        self._safe_point()
-        return verdicts
-
-    def store_divergences(self, divergences: Mapping[tuple[int, int, str], Tensor]) -> None:
-        rollouts.store_divergences(self._part.with_name(f"teacher-{self._context.rank:05d}"), divergences)
-
-
-def _checksums(shards: list[Shard], context: ProcessContext) -> str:
-    """Each parameter's bits added up as integers, which doesn't depend on where the shards are cut."""
-    own = torch.stack([shard.master.view(torch.int32).sum(dtype=torch.int32) for shard in shards]).tolist()
-    return json.dumps([sum(parts) % 2**32 for parts in zip(*context.share(own), strict=True)])
+    def _weight_checksums(self) -> str:
+        """Adds up each parameter's bits as integers, which gives the same sum wherever the shards are cut."""
+        sums = [shard.master.view(torch.int32).sum(dtype=torch.int32) for shard in self._backend.shards()]
+        sums_by_rank = self._context.share(torch.stack(sums).tolist())
+        return json.dumps([sum(parts) % 2**32 for parts in zip(*sums_by_rank, strict=True)])

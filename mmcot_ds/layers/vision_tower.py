@@ -1,12 +1,12 @@
-"""Runs transformers' vision towers on one image, or one tile, at a time, so that no batch can change its bits."""
+"""Runs a transformers vision tower on one image or tile at a time, so that no other image can change its bits."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
@@ -16,104 +16,123 @@ from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.memory import aligned
 from mmcot_ds.kernels.third_party import deterministic_library_kernels
 from mmcot_ds.layers import decoder
-from mmcot_ds.media.image_processor import Patches, Picture
-from mmcot_ds.models.spec import Family, Stage
+from mmcot_ds.layers.visual_inputs import InputImage, Patches
 
-_ATTENTION = "mmcot_ds"
-_REMEMBERED_BYTES = 2**30  # of a frozen tower's features, on the CPU
+# A stage calls one module of a tower. It gets the module's forward, the values of one image or tile, and their grid.
+# The last stage returns [1, tokens, hidden] for a tile, and [tokens, levels, hidden] for values with a grid.
+Stage = Callable[[Callable[..., Any], Tensor, Tensor | None], Tensor]
+
+_ATTENTION_NAME = "mmcot_ds"
+_CACHED_BYTES = 2**30  # of a frozen tower's features, on the CPU
 
 
-class Tower:
-    """A view of some of a policy's modules."""
+class VisionTower:
+    """A view of the modules that turn an image into embeddings. The policy owns the modules themselves."""
 
-    def __init__(self, policy: nn.Module, family: Family, config: Any, dtype: torch.dtype, recompute: bool) -> None:
+    def __init__(
+        self,
+        stages: Sequence[tuple[nn.Module, Stage]],
+        dummy: Patches,
+        dtype: torch.dtype,
+        activation_checkpointing: bool,
+    ) -> None:
         from transformers import AttentionInterface
 
-        AttentionInterface.register(_ATTENTION, _attention)
-        self._stages = [(policy.get_submodule(path), stage) for path, stage in family.tower.items()]
-        self._dummy, self._dtype, self._recompute = family.dummy_patches(config), dtype, recompute
-        self._trained = any(p.requires_grad for module, _ in self._stages for p in module.parameters())
-        self._memory = _Memory()
-        for module, _ in self._stages:
+        AttentionInterface.register(_ATTENTION_NAME, _attention)
+        self._stages = stages
+        self._dummy = dummy
+        self._dtype = dtype
+        self._activation_checkpointing = activation_checkpointing
+        self._is_trained = any(parameter.requires_grad for module, _ in stages for parameter in module.parameters())
+        self._cache = _FeatureCache(_CACHED_BYTES, lambda features: min(features.nbytes, _CACHED_BYTES))
+        for module, _ in stages:
             decoder.install(module, _run_stage)
             for part in module.modules():
-                if (settings := getattr(part, "config", None)) is not None:
-                    settings._attn_implementation = _ATTENTION
+                config = getattr(part, "config", None)
+                if config is not None:
+                    config._attn_implementation = _ATTENTION_NAME
 
     @property
     def units(self) -> list[nn.Module]:
-        return [module for module, _ in self._stages] if self._trained else []
+        """The modules that a backend shards. A frozen tower has none."""
+        return [module for module, _ in self._stages] if self._is_trained else []
 
-    def __call__(self, pictures: Sequence[Picture], device: torch.device) -> tuple[Tensor, ...]:
-        """The pictures' features [tokens, hidden] at each level, or no levels if there is nothing to compute."""
-        if not self._trained:
-            features = [self._remembered(picture, device) for picture in pictures]
+    def __call__(self, images: Sequence[InputImage], device: torch.device) -> tuple[Tensor, ...]:
+        """Returns the images' features [tokens, hidden] at each level, or no levels if there is nothing to compute."""
+        if not self._is_trained:
+            features = [self._frozen_features(image, device) for image in images]
             return torch.cat(features).unbind(1) if features else ()
-        if pictures:
-            return self._compute([part for picture in pictures for part in picture.patches()], device).unbind(1)
-        return self._compute([self._dummy], device)[:0].unbind(1) if torch.is_grad_enabled() else ()
+        if images:
+            return self._compute([part for image in images for part in image.patches()], device).unbind(1)
+        if torch.is_grad_enabled():  # Other ranks may have images, and every rank must enter every sharded unit.
+            return self._compute([self._dummy], device)[:0].unbind(1)
+        return ()
 
-    def _remembered(self, picture: Picture, device: torch.device) -> Tensor:
-        """Rollout, training and a teacher that shares the weights all ask for the same picture."""
-        memory = self._memory
-        if picture.key not in memory:
-            memory[picture.key] = self._compute(picture.patches(), device).cpu()
-        memory.move_to_end(picture.key)
-        while len(memory) > 1 and sum(features.nbytes for features in memory.values()) > _REMEMBERED_BYTES:
-            memory.popitem(last=False)
-        return memory[picture.key].to(device)
+    def _frozen_features(self, image: InputImage, device: torch.device) -> Tensor:
+        """The rollout, training and a teacher that shares the tower all ask for the same image, so it is cached."""
+        if image.key not in self._cache:
+            self._cache[image.key] = self._compute(image.patches(), device).cpu()
+        return self._cache[image.key].to(device)
 
     def _compute(self, patches: Sequence[Patches], device: torch.device) -> Tensor:
         x = torch.cat([part.values for part in patches]).to(device, self._dtype)
-        pieces = [(len(part.values), None if part.grid is None else part.grid.to(device)) for part in patches]
+        lengths = [len(part.values) for part in patches]
+        grids = [None if part.grid is None else part.grid.to(device) for part in patches]
         for module, stage in self._stages:
-            # A frozen tower runs only where there are new images, so the backends' hooks must not see it.
-            x = (module if self._trained else module.forward)(x, _Call(stage, pieces, self._recompute))
+            # A frozen tower runs only on ranks that have new images, so it must bypass the backends' hooks.
+            forward = module if self._is_trained else module.forward
+            x = forward(x, _StageCall(stage, lengths, grids, self._activation_checkpointing))
         return x.flatten(0, 1)[:, None] if patches[0].grid is None else x
 
 
-class _Memory(OrderedDict[str, Tensor]):
+class _FeatureCache(LRUCache[str, Tensor]):
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # replicas share the frozen weights, and so what those make of a picture
+        """Replicas of a policy share its frozen weights, so they share the features of those weights too."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _StageCall:
     stage: Stage
-    pieces: list[tuple[int, Tensor | None]]  # the length of each, and its grid
-    recompute: bool
+    lengths: list[int]  # of each image or tile within the concatenated input
+    grids: list[Tensor | None]
+    activation_checkpointing: bool
 
 
-class _Unhooked(nn.Module):
-    """Calls a module's own forward, past ours and past the hooks of the backends."""
+class _OriginalForward(nn.Module):
+    """Calls the forward of a module's class, which bypasses both `_run_stage` and the backends' hooks."""
 
     def __init__(self, inner: nn.Module, stage: Stage) -> None:
         super().__init__()
-        self.inner, self.stage = inner, stage
+        self.inner = inner
+        self.stage = stage
 
     def forward(self, x: Tensor, grid: Tensor | None) -> Tensor:
         return self.stage(type(self.inner).forward.__get__(self.inner), x, grid)
 
 
-def _run_stage(module: nn.Module, x: Tensor, call: _Call) -> Tensor:
-    """The loop is inside the unit's one call, since ranks have different numbers of images."""
-    unhooked = _Unhooked(module, call.stage)
-    weights = {name: aligned(weight.to(x.dtype)) for name, weight in unhooked.named_parameters()}
+def _run_stage(module: nn.Module, x: Tensor, call: _StageCall) -> Tensor:
+    """Runs the module on each image in turn.
 
-    def run(piece: Tensor, grid: Tensor | None) -> Tensor:
+    Ranks have different numbers of images but must call a sharded unit equally often, so the loop is inside the call.
+    """
+    original = _OriginalForward(module, call.stage)
+    weights = {name: aligned(weight.to(x.dtype)) for name, weight in original.named_parameters()}
+
+    def run(values: Tensor, grid: Tensor | None) -> Tensor:
         with deterministic_library_kernels(x.device):
-            return functional_call(unhooked, weights, (piece.clone(), grid))
+            return functional_call(original, weights, (values.clone(), grid))
 
-    pieces = zip(x.split([length for length, _ in call.pieces]), (grid for _, grid in call.pieces), strict=True)
-    if call.recompute and weights and torch.is_grad_enabled():
-        return torch.cat([checkpoint(run, *piece, use_reentrant=False, preserve_rng_state=False) for piece in pieces])
-    return torch.cat([run(*piece) for piece in pieces])
+    inputs = zip(x.split(call.lengths), call.grids, strict=True)
+    if call.activation_checkpointing and weights and torch.is_grad_enabled():
+        return torch.cat([checkpoint(run, *pair, use_reentrant=False, preserve_rng_state=False) for pair in inputs])
+    return torch.cat([run(*pair) for pair in inputs])
 
 
 def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """[1, heads, patches, dim] -> [1, patches, heads, dim], where every patch sees every other."""
+    """Lets every patch attend to every other. It maps [1, heads, patches, dim] to [1, patches, heads, dim]."""
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous(), None
-    # On a GPU, the backward pass of torch's attention adds in no fixed order.
+    # On a GPU, the backward pass of torch's attention adds in no fixed order, so we use our own kernel.
     layout = AttentionLayout.full(q.shape[2], q.device)
     return ops.attention(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), layout)[None], None

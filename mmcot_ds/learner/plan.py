@@ -1,4 +1,4 @@
-"""Optimizer steps, with their counts and micro-batches. They follow from the logical batch, never from the ranks."""
+"""Plans the optimizer steps of a batch. A plan follows from the batch's outcomes alone, and never from the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,79 +6,86 @@ from heapq import heappop, heappush
 from itertools import groupby, pairwise
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Use
+from mmcot_ds.models.policy import Usage
 from mmcot_ds.objectives.components import Component, denominator
 from mmcot_ds.objectives.outcome import Outcome
-
-MicroBatch = list[Outcome]
 
 
 @dataclass(frozen=True)
 class StepPlan:
-    denominators: dict[str, int]  # for each component
-    micro_batches: list[MicroBatch]  # the costliest first, so that those of one round take about equally long
-    uses: frozenset[Use]  # what the step really holds, on any rank
+    """The plan of one optimizer step, which is the same on every rank."""
 
-    def dealt_to(self, rank: int, world_size: int) -> list[MicroBatch]:
-        """One for each round. It is empty where the rank has nothing to do but join the collectives."""
-        padding: list[MicroBatch] = [[] for _ in range(-len(self.micro_batches) % world_size)]
+    components: Sequence[Component]
+    denominators: dict[str, int]  # by the name of each component
+    micro_batches: list[list[Outcome]]  # the largest first, so that those of one round take about equally long
+    uses: frozenset[Usage]  # on any rank
+
+    def dealt_to(self, rank: int, world_size: int) -> list[list[Outcome]]:
+        """Returns a rank's micro-batch in each round. An empty one means that it only joins in the collectives."""
+        padding: list[list[Outcome]] = [[] for _ in range(-len(self.micro_batches) % world_size)]
         return (self.micro_batches + padding)[rank::world_size]
 
 
 def plan_steps(outcomes: Sequence[Outcome], components: Sequence[Component], config: TrainerConfig) -> list[StepPlan]:
-    """One pass over the batch, cut in logical order into steps of equally many samples."""
+    """Plans one pass over the batch, which is cut in order into steps of equally many samples."""
     cuts = [len(outcomes) * step // config.steps_per_batch for step in range(config.steps_per_batch + 1)]
     return [plan_step(outcomes[start:end], components, config.microbatch_tokens) for start, end in pairwise(cuts)]
 
 
-def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], budget: int) -> StepPlan:
+def plan_step(outcomes: Sequence[Outcome], components: Sequence[Component], token_budget: int) -> StepPlan:
+    """Plans one step. A trajectory that no component trains on is left out of its micro-batches."""
     denominators = {component.name: denominator(component, components, outcomes) for component in components}
     trained = [outcome for outcome in outcomes if any(component.count(outcome) for component in components)]
-    held: dict[Use, bool] = {
+    modalities = {component.modality for component in components if any(map(component.count, trained))}
+    is_used: dict[Usage, bool] = {
         "prompt_images": any(outcome.prompt_images for outcome in trained),
-        "drawn_images": any(outcome.drawn_images for outcome in trained),
-        "text": any(c.count(outcome) for c in components if c.modality == "text" for outcome in trained),
-        "image": any(c.count(outcome) for c in components if c.modality == "image" for outcome in trained),
+        "generated_images": any(outcome.generated_images for outcome in trained),
+        "text": "text" in modalities,
+        "image": "image" in modalities,
     }
-    return StepPlan(denominators, split(trained, budget), frozenset(use for use, found in held.items() if found))
+    uses = frozenset(use for use in is_used if is_used[use])
+    return StepPlan(components, denominators, into_micro_batches(trained, token_budget), uses)
 
 
-def tokens(outcomes: Sequence[Outcome]) -> int:
-    """The rows that packing these makes: each prompt once."""
-    prefixes = {outcome.group: outcome.prompt_length - 1 for outcome in outcomes}
-    return sum(prefixes.values()) + sum(outcome.cost for outcome in outcomes)
+def packed_tokens(outcomes: Sequence[Outcome]) -> int:
+    """Returns how many rows these trajectories take when they are packed, with each group's prompt once."""
+    prompts = {outcome.group: outcome.prompt_length - 1 for outcome in outcomes}
+    return sum(prompts.values()) + sum(outcome.training_tokens for outcome in outcomes)
 
 
-def split(outcomes: Sequence[Outcome], budget: int) -> list[MicroBatch]:
-    """Cuts groups into pieces within the budget, and packs the pieces first-fit, the largest first.
+def into_micro_batches(outcomes: Sequence[Outcome], token_budget: int) -> list[list[Outcome]]:
+    """Cuts each group into pieces that fit the budget, and packs the pieces first-fit, the largest first.
 
     A trajectory that exceeds the budget by itself gets a micro-batch of its own.
     """
-    pieces: list[MicroBatch] = []
+    pieces: list[list[Outcome]] = []
     for _, group in groupby(outcomes, key=lambda outcome: outcome.group):
         room = 0
         for outcome in group:
-            if outcome.cost > room:
+            if outcome.training_tokens > room:
                 pieces.append([])
-                room = budget - (outcome.prompt_length - 1)
+                room = token_budget - (outcome.prompt_length - 1)
             pieces[-1].append(outcome)
-            room -= outcome.cost
-    return sorted(_first_fit(pieces, budget), key=tokens, reverse=True)
+            room -= outcome.training_tokens
+    return sorted(_first_fit(pieces, token_budget), key=packed_tokens, reverse=True)
 
 
-def _first_fit(pieces: list[MicroBatch], budget: int) -> list[MicroBatch]:
-    """Pieces only get smaller, so a batch that has room for one has room for the next, until it is added to."""
-    batches: list[MicroBatch] = []
-    roomy: list[tuple[int, int]] = []  # a heap of (index, load)
-    others: list[tuple[int, int]] = []  # a heap of (load, index)
-    for piece in sorted(pieces, key=tokens, reverse=True):
-        size = tokens(piece)
-        while others and others[0][0] + size <= budget:
-            load, index = heappop(others)
-            heappush(roomy, (index, load))
-        index, load = heappop(roomy) if roomy else (len(batches), 0)
-        if index == len(batches):
-            batches.append([])
-        batches[index] += piece
-        heappush(others, (load + size, index))
-    return batches
+def _first_fit(pieces: list[list[Outcome]], token_budget: int) -> list[list[Outcome]]:
+    """Puts each piece into the first micro-batch with room for it, in n log n time.
+
+    The pieces only get smaller. So a micro-batch that has room for one has room for the next, until it is added to.
+    """
+    micro_batches: list[list[Outcome]] = []
+    with_room: list[tuple[int, int]] = []  # a heap of (index, load)
+    too_full: list[tuple[int, int]] = []  # a heap of (load, index)
+    for piece in sorted(pieces, key=packed_tokens, reverse=True):
+        size = packed_tokens(piece)
+        while too_full and too_full[0][0] + size <= token_budget:
+            load, index = heappop(too_full)
+            heappush(with_room, (index, load))
+        index, load = heappop(with_room) if with_room else (len(micro_batches), 0)
+        if index == len(micro_batches):
+            micro_batches.append([])
+        micro_batches[index] += piece
+        heappush(too_full, (load + size, index))
+    return micro_batches

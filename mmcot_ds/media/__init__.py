@@ -1,1 +1,1 @@
-"""The ways in which a model can generate images, and how its responses are laid out as token sequences."""
+"""The ways in which a model generates images. `Medium` is their interface, and `codes` and `flow` implement it."""

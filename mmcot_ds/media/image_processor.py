@@ -1,85 +1,51 @@
-"""How a model takes in the images of a prompt: the tokens that stand for one, and what fills them."""
+"""How a model takes in an image from the data: which tokens stand for it, and what fills those tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from PIL import Image
-from torch import Tensor
 
-Grid = tuple[int, int]  # rows and columns of tokens
-
-
-class Patches(NamedTuple):
-    """What a vision tower sees at once: an image, or a tile of one."""
-
-    values: Tensor
-    grid: Tensor | None = None  # for towers that take any size
+from mmcot_ds.layers.visual_inputs import Grid, Patches
 
 
-@dataclass(frozen=True, eq=False)
-class Picture:
-    key: str  # a hash of its file
-    grid: Grid
-    codes: Tensor | None  # for a model without a tower
-    patches: Callable[[], list[Patches]]  # for one with a tower
-    image: Callable[[], Image.Image]
+class ImageProcessor(ABC):
+    """Prepares the images of the data for one model."""
 
-
-class Latents(NamedTuple):
-    """An image in a VAE's space, as the input of a model that draws by flow matching."""
-
-    values: Callable[[torch.device], Tensor]  # [tokens, channels] float32
-    time: float  # 0 if it is clean, and 1 if it is noise
-
-
-Filler = Picture | Latents  # of placeholders
-
-
-class Sight(ABC):
-    marker: str  # what a chat template writes for an image
-    in_template = True  # whether the template takes images as typed parts, or needs the marker as text
+    marker: str  # the token that a chat template writes for an image
+    in_template = True  # whether the chat template takes images as typed parts, or needs the marker as text
+    stored_as = "file"  # what the packed cache keeps of an image: its "file" or its "codes"
+    codec_identity: str | None = None  # of the codec that makes those codes
 
     @property
-    def bare(self) -> str:
-        """An image in a prompt that no template marks up."""
+    def marker_without_template(self) -> str:
+        """The text for an image in a prompt that no chat template marks up."""
         return self.marker
 
     @property
     @abstractmethod
     def identity(self) -> Any:
-        """As JSON: everything that decides what an image becomes."""
+        """Everything that decides what an image becomes, as a JSON value."""
 
     @abstractmethod
     def expand(self, image: Image.Image) -> tuple[str, Grid]:
-        """The text that replaces the marker."""
+        """Returns the placeholder text that replaces the marker, and the grid of the image's tokens."""
+
+    @abstractmethod
+    def patches(self, image: Image.Image) -> list[Patches]:
+        """Returns the input of the vision tower."""
+
+    def to_cache(self, image: Image.Image, file: bytes) -> bytes:
+        """Returns what the packed cache keeps. That is usually the file, which is far smaller than the patches."""
+        return file
 
 
-class TowerSight(Sight):
+class TransformersImageProcessor(ImageProcessor):
+    """The base for families whose pixel values come from an image processor of transformers."""
+
     def __init__(self, processor: Any, marker: str) -> None:
-        self.processor, self.marker = processor, marker
+        self.processor = processor
+        self.marker = marker
 
     @property
     def identity(self) -> Any:
         return [self.processor.to_json_string(), self.marker]
-
-    @abstractmethod
-    def patches(self, image: Image.Image) -> list[Patches]: ...
-
-
-class CodeSight(Sight):
-    """A model without a tower sees an image as it sees those that it drew."""
-
-    in_template = False
-
-    def __init__(self, begin: str, placeholder: str, end: str, positions: int) -> None:
-        self.marker, self._text, self._positions = placeholder, begin + placeholder * positions + end, positions
-
-    @property
-    def identity(self) -> Any:
-        return self._text
-
-    def expand(self, image: Image.Image) -> tuple[str, Grid]:
-        return self._text, (1, self._positions)

@@ -1,1 +1,1 @@
-"""Models: transformers holds the weights, and our layers compute. Only this package knows a model family."""
+"""Opens and loads models. Each family has a `ModelSpec`, and no code outside this folder knows which family it runs."""

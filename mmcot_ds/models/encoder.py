@@ -1,107 +1,119 @@
 """Renders and tokenises prompts, and the responses that SFT trains on."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import TemplateError
 
 from mmcot_ds.config.schema import DataConfig
+from mmcot_ds.core.conversation import Conversation, Part, Turn, with_system
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.data.rows import Row
-from mmcot_ds.data.turns import Part, Turn, with_system
-from mmcot_ds.models.info import ModelSource
+from mmcot_ds.models.info import ModelInfo
 
 
-@dataclass(frozen=True)
-class Draft:
-    """A prompt that is ready to be tokenised."""
+class Encoder(ABC):
+    """Turns the data's conversations into the token ids of one model."""
 
-    row: Row
-    turns: list[Turn]
-    expansions: Sequence[str] = ()  # the text that stands for each of its images
+    @abstractmethod
+    def prompts(self, conversations: Sequence[Conversation]) -> list[list[int]]:
+        """Returns the ids of each prompt, up to where the model's response begins."""
+
+    @abstractmethod
+    def response(self, parts: Sequence[Part], origin: str, image_texts: Sequence[str]) -> list[int]:
+        """Returns the ids of an SFT target as the model would have sampled them, with the token that ends it."""
 
 
-class Encoder:
-    def __init__(self, model: ModelSource, config: DataConfig) -> None:
-        self._tokenizer, self._sight, self._protocol = model.tokenizer, model.sight, model.protocol
+class ChatEncoder(Encoder):
+    """Renders prompts with the tokenizer's chat template, or takes them as they are where there is none."""
+
+    def __init__(self, model: ModelInfo, config: DataConfig) -> None:
+        self._tokenizer = model.tokenizer
+        self._images = model.image_processor
+        self._format = model.medium.format
         self._system_prompt = config.system_prompt
-        self._templated = config.chat_template and model.tokenizer.chat_template is not None
-        self._typed = self._templated and self._sight is not None and self._sight.in_template
-        if config.system_prompt is not None and not self._templated:
+        self._uses_template = config.chat_template and model.tokenizer.chat_template is not None
+        self._uses_typed_parts = self._uses_template and self._images is not None and self._images.in_template
+        if config.system_prompt is not None and not self._uses_template:
             raise InputError(
                 "data.system_prompt needs a chat template, which the tokenizer lacks or the config turns off."
             )
 
-    def prompts(self, drafts: Sequence[Draft]) -> list[list[int]]:
-        texts = [self._expand(self._render(draft) if self._templated else self._raw(draft), draft) for draft in drafts]
-        # A language model's template writes its own special tokens. A processor's may leave them to the tokenizer.
-        special = not self._templated or (self._typed and not texts[0].startswith(self._tokenizer.bos_token or ""))
-        return self._tokenizer(texts, add_special_tokens=special, verbose=False)["input_ids"]
+    def prompts(self, conversations: Sequence[Conversation]) -> list[list[int]]:
+        render = self._apply_template if self._uses_template else self._plain_text
+        texts = [self._expand_images(render(conversation), conversation) for conversation in conversations]
+        # A language model's template writes its own special tokens. A processor's may leave BOS to the tokenizer.
+        lacks_bos = self._uses_typed_parts and not texts[0].startswith(self._tokenizer.bos_token or "")
+        add_special_tokens = not self._uses_template or lacks_bos
+        return self._tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
 
-    def response(self, parts: Sequence[Part], origin: str, expansions: Sequence[str]) -> list[int]:
-        """With the end-of-sequence token, and each image as the model would draw it."""
-        drawing, ids, text = self._protocol.drawing, [], ""
-        reserved = {*self._protocol.forbidden, *self._protocol.stop_tokens, *([drawing.begin] if drawing else [])}
-        for part in [*parts, None]:
+    def response(self, parts: Sequence[Part], origin: str, image_texts: Sequence[str]) -> list[int]:
+        ids = []
+        text = ""
+        for part in parts:
             if isinstance(part, str):
                 text += part
-                continue
-            tokens, text = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], ""
-            if found := reserved.intersection(tokens):
-                token = self._tokenizer.convert_ids_to_tokens(found.pop())
-                raise InputError(f"{origin}: the completion holds {token}, which only the trainer may put there.")
-            ids += tokens
-            if part is not None:
-                assert drawing is not None
-                ids += [drawing.begin, *[drawing.placeholder] * drawing.positions, drawing.end]
+            else:
+                ids += [*self._target_text(text, origin), *self._format.generated_image_ids]
+                text = ""
+        ids += self._target_text(text, origin)
         if self._tokenizer.eos_token_id is None:
             raise InputError("SFT needs a tokenizer with an end-of-sequence token.")
         return [*ids, self._tokenizer.eos_token_id]
 
-    def _expand(self, text: str, draft: Draft) -> str:
-        if self._sight is None:
+    def _target_text(self, text: str, origin: str) -> list[int]:
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if reserved := self._format.reserved_tokens.intersection(ids):
+            token = self._tokenizer.convert_ids_to_tokens(reserved.pop())
+            raise InputError(f"{origin}: the completion holds {token}, which only the trainer may put there.")
+        return ids
+
+    def _expand_images(self, text: str, conversation: Conversation) -> str:
+        """Replaces the marker of each image by the placeholders of all its tokens."""
+        if self._images is None:
             return text
-        first, *rest = text.split(self._sight.marker)
-        if len(rest) != len(draft.expansions):
+        first, *rest = text.split(self._images.marker)
+        if len(rest) != len(conversation.image_texts):
             raise InputError(
-                f"{draft.row.origin}: the rendered prompt has {len(rest)} of '{self._sight.marker}' for "
-                f"{len(draft.expansions)} image(s). Its text must not hold that token, and the chat template must "
-                "write one for each image."
+                f"{conversation.origin}: the rendered prompt has {len(rest)} of '{self._images.marker}' for "
+                f"{len(conversation.image_texts)} image(s). Its text must not hold that token, and the chat template "
+                "must write one for each image."
             )
-        return first + "".join(expansion + after for expansion, after in zip(draft.expansions, rest, strict=True))
+        return first + "".join(image + after for image, after in zip(conversation.image_texts, rest, strict=True))
 
-    def _text(self, turn: Turn) -> str:
-        bare = "" if self._sight is None else self._sight.bare
-        return "".join(part if isinstance(part, str) else bare for part in turn.parts)
-
-    def _raw(self, draft: Draft) -> str:
-        if not isinstance(draft.row.prompt, str):
+    def _plain_text(self, conversation: Conversation) -> str:
+        if not conversation.is_plain_text:
             raise InputError(
-                f"{draft.row.origin}: messages need a chat template, which the tokenizer lacks or the config turns off."
+                f"{conversation.origin}: messages need a chat template, which the tokenizer lacks or the config turns "
+                "off."
             )
-        return self._text(draft.turns[0])
+        return self._with_markers(conversation.turns[0])
 
-    def _content(self, turn: Turn) -> Any:
-        if not self._typed:
-            return self._text(turn)
-        typed: list[dict[str, str]] = []
-        for part in turn.parts or [""]:
-            if not isinstance(part, str):
-                typed.append({"type": "image"})
-            elif typed and typed[-1]["type"] == "text":  # some templates put a separator between parts
-                typed[-1]["text"] += part
-            else:
-                typed.append({"type": "text", "text": part})
-        return typed
+    def _with_markers(self, turn: Turn) -> str:
+        marker = "" if self._images is None else self._images.marker_without_template
+        return "".join(part if isinstance(part, str) else marker for part in turn.parts)
 
-    def _render(self, draft: Draft) -> str:
-        turns = with_system(draft.turns, self._system_prompt)
-        messages = [turn.extra | {"role": turn.role, "content": self._content(turn)} for turn in turns]
-        begun = turns[-1].role == "assistant"
+    def _apply_template(self, conversation: Conversation) -> str:
+        turns = with_system(conversation.turns, self._system_prompt)
+        content = _typed_parts if self._uses_typed_parts else self._with_markers
+        messages = [turn.extra | {"role": turn.role, "content": content(turn)} for turn in turns]
+        continues = turns[-1].role == "assistant"
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
+                messages, tokenize=False, add_generation_prompt=not continues, continue_final_message=continues
             )
         except (TemplateError, ValueError, TypeError) as error:
-            raise InputError(f"{draft.row.origin}: the chat template refuses this prompt: {error}") from None
+            raise InputError(f"{conversation.origin}: the chat template refuses this prompt: {error}") from None
+
+
+def _typed_parts(turn: Turn) -> Any:
+    """Returns the content as a list of typed parts. Adjacent texts are joined, as some templates separate parts."""
+    typed: list[dict[str, str]] = []
+    for part in turn.parts or [""]:
+        if not isinstance(part, str):
+            typed.append({"type": "image"})
+        elif typed and typed[-1]["type"] == "text":
+            typed[-1]["text"] += part
+        else:
+            typed.append({"type": "text", "text": part})
+    return typed

@@ -1,10 +1,11 @@
-"""The files of a model, in a folder or on the hub."""
+"""Reads the files of a model, from a folder or from the hub."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from safetensors import SafetensorError, safe_open
 from mmcot_ds.core.errors import InputError
 
 
-@contextmanager
+@contextlib.contextmanager
 def open_weights(path: Path, setting: str) -> Iterator[Any]:
+    """Opens a safetensors file. If it is damaged, the error names the setting that led to it."""
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -25,47 +27,101 @@ def open_weights(path: Path, setting: str) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    setting: str  # the key that named the model, for messages
-    location: str  # a folder or a hub name
+    """The files of the model that one setting names."""
+
+    setting: str  # `model.path` or `teacher.path`
+    location: str  # a folder, or a name on the hub
+
+    @property
+    def is_student(self) -> bool:
+        return self.setting == "model.path"
 
     def find(self, name: str) -> Path | None:
+        """Returns the local path of a file, which is downloaded if need be, or None if the model has no such file."""
         from transformers.utils import cached_file
 
         path = cached_file(
-            self.location, name,
-            _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False,
-        )  # fmt: skip
+            self.location,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
         return None if path is None else Path(path)
 
     def require(self, name: str, remark: str = "") -> Path:
-        if (path := self.find(name)) is None:
+        path = self.find(name)
+        if path is None:
             raise InputError(f"{self.setting}: '{self.location}' has no {name}. {remark}".strip())
         return path
 
     def copy(self, names: Iterable[str], target: Path) -> None:
-        """Those of them that the model has."""
+        """Copies those of the named files that the model has into a folder."""
         for name in names:
             if file := self.find(name):
                 shutil.copyfile(file, target / name)
 
+    @cached_property
+    def raw_config(self) -> dict[str, Any]:
+        """The contents of config.json, without the defaults that transformers would fill in."""
+        from transformers import PretrainedConfig
+
+        try:
+            return PretrainedConfig.get_config_dict(self.location)[0]
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.setting}: '{self.location}' is not a model folder, and can't be had from the hub: {error}"
+            ) from None
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """The contents of generation_config.json, or transformers' defaults if the model has no such file."""
+        from transformers import GenerationConfig
+
+        with contextlib.suppress(OSError):
+            return GenerationConfig.from_pretrained(self.location)
+        return GenerationConfig()
+
     def weights(self) -> list[Path]:
+        """Returns the safetensors files of a model in transformers' layout."""
+        names = ["model.safetensors"]
         index = None if self.find("model.safetensors") else self.find("model.safetensors.index.json")
-        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else ["model.safetensors"]
+        if index is not None:
+            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
         return [self.require(name, "Only safetensors are read.") for name in names]
 
     def stored_dtype(self) -> torch.dtype:
-        """Read from the files, since config.json may name a narrower dtype than they hold."""
-        found = set()
+        """Returns the dtype of the weights. It is read from their files, since config.json may name a narrower one."""
+        dtypes = set()
         for path in self.weights():
             with open_weights(path, self.setting) as file:
-                found |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-        return torch.bfloat16 if found == {"BF16"} else torch.float16 if found == {"F16"} else torch.float32
+                dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+        if dtypes == {"BF16"}:
+            return torch.bfloat16
+        return torch.float16 if dtypes == {"F16"} else torch.float32
 
-    def image_processor(self, name: str) -> Any:
-        """Always one of the PIL kind: the others need torchvision, and resize to other values."""
+    def tokenizer(self, config: Any = None) -> Any:
+        """Loads the tokenizer. `config` takes the place of config.json, for a model that is not in that layout."""
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.location, config=config)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self.setting}: can't load the tokenizer of '{self.location}': {error}") from None
+        # When transformers finds no tokenizer files, it builds a tokenizer that has only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{self.setting}: '{self.location}' has no tokenizer files.")
+        return tokenizer
+
+    def processor_chat_template(self) -> str | None:
+        """Returns the chat template of a vision-language model's processor, which knows about images."""
+        file = self.find("chat_template.json")
+        return None if file is None else json.loads(file.read_text(encoding="utf-8"))["chat_template"]
+
+    def image_processor(self, class_name: str) -> Any:
+        """Loads one of transformers' PIL image processors. The others need torchvision, and resize to other values."""
         import transformers
 
         try:
-            return getattr(transformers, name).from_pretrained(self.location)
-        except (OSError, ValueError, ImportError) as error:  # SmolVLM's needs torchvision in transformers 5.17
+            return getattr(transformers, class_name).from_pretrained(self.location)
+        except (OSError, ValueError, ImportError) as error:  # In transformers 5.17, SmolVLM's imports torchvision.
             raise InputError(f"{self.setting}: can't load the image processor of '{self.location}': {error}") from None

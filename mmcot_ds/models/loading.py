@@ -1,8 +1,9 @@
-"""Loads weights, attaches LoRA adapters and visual codes, and makes a Policy of the result."""
+"""Loads a model's weights, adds LoRA adapters and code weights, and makes a policy of the result."""
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,104 +11,123 @@ from torch import Tensor, nn
 
 from mmcot_ds.config.schema import ModelConfig
 from mmcot_ds.core.randomness import generator_for
-from mmcot_ds.models import added_codes as codes
-from mmcot_ds.models.bagel.policy import Bagel
-from mmcot_ds.models.bagel.sequence_format import FlowProtocol
-from mmcot_ds.models.causal_lm import CausalLM
-from mmcot_ds.models.info import ModelSource
+from mmcot_ds.models.added_codes import MODULE_NAME
+from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.models.policy import Policy
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    policy: Policy  # its parameters are on the CPU, as they were stored; its buffers are on the device
-    fingerprint: str
+    """A policy whose parameters are still on the CPU, as they were stored. Its buffers are on the device."""
+
+    policy: Policy
+    fingerprint: str  # of the loaded weights
 
 
-def load_student(source: ModelSource, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
-    network, _ = trainable_network(source, config, seed)
-    return _as_policy(network, source, source.protocol.vocabulary, config, device)
+@dataclass(frozen=True)
+class TrainableNetwork:
+    """The student's network, in which exactly the parameters that are trained require a gradient."""
+
+    info: ModelInfo
+    network: Any
+    peft_model: Any | None  # PEFT's wrapper around the network, under LoRA
+
+    def save(self, target: Path) -> None:
+        """Writes the network with its tokenizer into a folder, for other programs. The network is spent afterwards."""
+        info = self.info
+        if info.added_codes is not None:
+            info.added_codes.move_to_folder(self.network, target)
+        info.spec.save_network(self.network, self.peft_model, info, target)
+        info.tokenizer.save_pretrained(target)
+        if info.spec.tower_stages:
+            info.files.copy(_PROCESSOR_FILES, target)
 
 
-def load_teacher(
-    source: ModelSource, vocabulary: int, config: ModelConfig, seed: int, device: torch.device
-) -> LoadedModel:
-    network = source.family.load_network(source.files, source.config)
-    if (weights := _code_weights(network, source, seed)) is not None:
-        network.add_module(codes.ATTACHED, weights)
-    return _as_policy(network.requires_grad_(False), source, vocabulary, config, device)
+def load_student(info: ModelInfo, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
+    network = load_trainable_network(info, config, seed).network
+    return _as_policy(network, info, info.medium.format.vocabulary, config, device)
 
 
-def trainable_network(source: ModelSource, config: ModelConfig, seed: int) -> tuple[Any, Any]:
-    """The model, in which only what trains requires a gradient, and the object that saves it."""
-    network = saver = source.family.load_network(source.files, source.config)
-    weights = _code_weights(network, source, seed)
+def load_teacher(info: ModelInfo, vocabulary: int, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
+    """Loads a model with every weight frozen. `vocabulary` and `config` are the student's."""
+    network = info.spec.load_network(info.files, info.config)
+    if info.added_codes is not None:
+        network.add_module(MODULE_NAME, info.added_codes.weights_for(network, seed))
+    return _as_policy(network.requires_grad_(False), info, vocabulary, config, device)
+
+
+def load_trainable_network(info: ModelInfo, config: ModelConfig, seed: int) -> TrainableNetwork:
+    network = info.spec.load_network(info.files, info.config)
+    code_weights = None if info.added_codes is None else info.added_codes.weights_for(network, seed)
     for name, parameter in network.named_parameters():
-        parameter.requires_grad_(source.family.trains(name, config))
+        parameter.requires_grad_(info.spec.trains(name, config))
+    peft_model = _add_lora(network, info, config, seed) if config.lora.rank else None
+    if code_weights is not None:  # They are added last, because PEFT would freeze them.
+        network.add_module(MODULE_NAME, code_weights)
+    return TrainableNetwork(info, network, peft_model)
+
+
+def count_parameters(info: ModelInfo, config: ModelConfig) -> tuple[int, int]:
+    """Returns how many parameters are trained and how many are frozen, from their shapes alone."""
+    network = info.spec.empty_network(info.config)
+    total = sum(parameter.numel() for parameter in network.parameters())
+    added = 0
+    if info.added_codes is not None:
+        added = sum(parameter.numel() for parameter in info.added_codes.empty_weights().parameters())
     if config.lora.rank:
-        saver = _attach_lora(network, source, config, seed)
-    if weights is not None:
-        network.add_module(codes.ATTACHED, weights)
-    return network, saver
+        _add_lora(network, info, config, seed=0)
+        return sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad) + added, total
+    trained = sum(parameter.numel() for name, parameter in network.named_parameters() if info.spec.trains(name, config))
+    return trained + added, total - trained
 
 
-def _code_weights(network: Any, source: ModelSource, seed: int) -> codes.CodeWeights | None:
-    if source.attached is None or source.codec is None:
-        return None
-    if source.files.find(f"{codes.ATTACHED}.json") is None:
-        return codes.attach_new(network, source.codec, source.tokenizer.convert_tokens_to_ids(list(codes.TOKENS)), seed)
-    file = source.files.require(f"{codes.ATTACHED}.safetensors")
-    return codes.load_attached(file, source.codec, source.width, source.files.setting)
-
-
-def _attach_lora(network: Any, source: ModelSource, config: ModelConfig, seed: int) -> Any:
+def _add_lora(network: Any, info: ModelInfo, config: ModelConfig, seed: int) -> Any:
     """Adds float32 adapters to the language model in place, and returns PEFT's wrapper."""
     import peft
 
     lora = config.lora
-    settings = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha or lora.rank, **source.family.lora_settings(network, config)
+    targets = info.spec.lora_settings(network, config)
+    peft_model = peft.get_peft_model(
+        network, peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, **targets)
     )
-    wrapper = peft.get_peft_model(network, settings)
     for name, parameter in network.named_parameters():
         if ".lora_A." in name and not parameter.is_meta:
-            bound = parameter.shape[1] ** -0.5  # PEFT's distribution, but from an address
+            # This is PEFT's own distribution, drawn again from the run's seed so that every rank gets the same values.
+            bound = parameter.shape[1] ** -0.5
             parameter.data = torch.empty(parameter.shape).uniform_(-bound, bound, generator=generator_for(seed, name))
-    return wrapper
+    return peft_model
 
 
 def _as_policy(
-    network: Any, source: ModelSource, vocabulary: int, config: ModelConfig, device: torch.device
+    network: Any, info: ModelInfo, vocabulary: int, config: ModelConfig, device: torch.device
 ) -> LoadedModel:
-    fingerprint = _fingerprint(network, source.config.get_text_config())
-    for path in source.family.detached:
+    fingerprint = _fingerprint(network, info.config.get_text_config())
+    for path in info.spec.unused_paths:
         parent, _, name = path.rpartition(".")
         delattr(network.get_submodule(parent), name)
-    dtype, recompute = getattr(torch, config.dtype), config.activation_checkpointing
-    policy: Policy
-    if isinstance(source.protocol, FlowProtocol):
-        policy = Bagel(network, source.family, source.config, source.protocol, dtype, recompute)
-    else:
-        policy = CausalLM(network, source.family, vocabulary, dtype, recompute)
+    policy = info.spec.build_policy(network, info, vocabulary, config)
     _place_frozen(policy, device)
     return LoadedModel(policy, fingerprint)
 
 
 def _fingerprint(network: nn.Module, config: Any) -> str:
-    """Of the weights, and of the settings that our layer reads and no shape reveals."""
+    """Returns a checksum of the weights, and of the settings that our layer reads but that no shape reveals."""
 
     def describe(name: str, parameter: Tensor) -> str:
         data = parameter.detach().contiguous().view(torch.uint8).numpy().data
         return f"{name}{list(parameter.shape)}{zlib.crc32(data)}"
 
     rotary = {key: value for key, value in sorted(config.rope_parameters.items()) if value is not None}
-    with ThreadPoolExecutor(8) as threads:  # this is where the files are first read
-        parts = "".join(threads.map(describe, *zip(*network.named_parameters(), strict=True)))
-    return f"{zlib.crc32(f'{rotary}{config.rms_norm_eps}{config.num_attention_heads}{parts}'.encode()):08x}"
+    with ThreadPoolExecutor(8) as threads:  # The weights are memory-mapped, so this is where their files are read.
+        weights = "".join(threads.map(describe, *zip(*network.named_parameters(), strict=True)))
+    description = f"{rotary}{config.rms_norm_eps}{config.num_attention_heads}{weights}"
+    return f"{zlib.crc32(description.encode()):08x}"
 
 
 def _place_frozen(policy: Policy, device: torch.device) -> None:
-    """Moves buffers to the device, and turns frozen parameters into buffers in the compute dtype, keeping ties."""
+    """Moves buffers to the device, and turns frozen parameters into buffers in the compute dtype. Ties are kept."""
     placed: dict[Tensor, Tensor] = {}
     for module in policy.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
@@ -118,16 +138,3 @@ def _place_frozen(policy: Policy, device: torch.device) -> None:
                     placed[parameter] = parameter.detach().to(device, policy.dtype, copy=True)
                 delattr(module, name)
                 module.register_buffer(name, placed[parameter], persistent=False)
-
-
-def count_parameters(source: ModelSource, config: ModelConfig) -> tuple[int, int]:
-    """How many train and how many are frozen, from the shapes alone."""
-    family, network = source.family, source.family.empty_network(source.config)
-    with torch.device("meta"):
-        added = codes.CodeWeights(source.codec, source.width) if source.attached and source.codec else nn.Module()
-    total, extra = (sum(parameter.numel() for parameter in module.parameters()) for module in (network, added))
-    if config.lora.rank:
-        _attach_lora(network, source, config, 0)
-        return sum(p.numel() for p in network.parameters() if p.requires_grad) + extra, total
-    trained = sum(p.numel() for name, p in network.named_parameters() if family.trains(name, config))
-    return trained + extra, total - trained

@@ -1,1 +1,1 @@
-"""Losses, as pure functions on tensors, and the components that weigh and normalise them."""
+"""The losses, as pure functions on tensors, and the components that weigh and normalise them."""

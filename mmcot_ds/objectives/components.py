@@ -1,4 +1,4 @@
-"""A loss is a weighted set of components, each named objective/route/modality and divided by a global count."""
+"""The components of the loss. Each is named objective/route/modality, and is divided by a count over all ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,44 +14,50 @@ from mmcot_ds.objectives.scores import Scores
 
 @dataclass(frozen=True)
 class Term:
-    """A component's part of one micro-batch."""
+    """One micro-batch's contribution to a component."""
 
-    loss: Tensor  # summed, and not yet divided
-    statistics: dict[str, Tensor]  # a value for each action; the batch's mean is logged
+    loss: Tensor  # summed over the actions, and not yet divided by the denominator
+    statistics: dict[str, Tensor]  # a value for each action, whose mean over the batch is logged
 
 
 class Component(ABC):
-    distils = False  # whether the trajectories that it counts need a teacher
+    """One objective, applied to the actions of one modality in the trajectories of one route."""
+
+    needs_teacher = False
 
     def __init__(self, name: str, config: Config) -> None:
-        self.name, self.weight, self.config = name, config.loss[name], config
+        self.name = name
+        self.weight = config.loss[name]
+        self.config = config
         _, self.route, self.modality = name.split("/")
 
     def count(self, outcome: Outcome) -> int:
-        """How many of this trajectory's actions the component trains on."""
-        return outcome.actions[self.modality] if self.route in ("all", outcome.route) and self._accepts(outcome) else 0
+        """Returns how many of this trajectory's actions the component trains on."""
+        applies = self.route in ("all", outcome.route) and self._accepts(outcome)
+        return outcome.actions[self.modality] if applies else 0
 
     def size(self, outcome: Outcome) -> int:
-        """What a trajectory adds to the denominator."""
+        """Returns what this trajectory adds to the denominator."""
         return outcome.actions[self.modality]
 
     def term(self, scores: Mapping[str, Scores], outcomes: Sequence[Outcome]) -> Term | None:
-        """None if it counts none of these."""
-        counted = [self.count(outcome) > 0 for outcome in outcomes]
-        if not any(counted):
-            return None
-        return self._term(
-            scores[self.modality].of(counted), [o for o, wanted in zip(outcomes, counted, strict=True) if wanted]
-        )
+        """Returns a micro-batch's contribution, or None if the component trains on none of its trajectories."""
+        is_counted = [self.count(outcome) > 0 for outcome in outcomes]
+        counted = [outcome for outcome, wanted in zip(outcomes, is_counted, strict=True) if wanted]
+        return self._term(scores[self.modality].select(is_counted), counted) if counted else None
 
     @abstractmethod
-    def _accepts(self, outcome: Outcome) -> bool: ...
+    def _accepts(self, outcome: Outcome) -> bool:
+        """Returns whether the objective can train on this trajectory."""
 
     @abstractmethod
-    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term: ...
+    def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
+        """Returns the summed loss of the trajectories that the component trains on."""
 
 
 class Sft(Component):
+    """Supervised fine-tuning, which minimises the negative log-prob of a demonstration."""
+
     def _accepts(self, outcome: Outcome) -> bool:
         return True
 
@@ -60,41 +66,48 @@ class Sft(Component):
 
 
 class Grpo(Component):
+    """The policy loss of GRPO or one of its variants, with an optional KL from the reference."""
+
     def size(self, outcome: Outcome) -> int:
         variant = self.config.grpo.variant
-        if variant == "dr_grpo":
-            rollout, each = self.config.rollout, outcome.actions["image"] // max(outcome.drawn_images, 1)
-            return (
-                rollout.max_images * each
-                if self.modality == "image"
-                else (rollout.max_images + 1) * rollout.max_text_tokens
-            )
-        return 1 if variant in grpo.SEQUENCE_MEANS else super().size(outcome)
+        if variant in grpo.SEQUENCE_MEANS:
+            return 1
+        if variant != "dr_grpo":
+            return super().size(outcome)
+        # Dr. GRPO counts the most actions that a response could have had.
+        rollout = self.config.rollout
+        if self.modality == "image":
+            return rollout.max_images * (outcome.actions["image"] // max(outcome.generated_images, 1))
+        return (rollout.max_images + 1) * rollout.max_text_tokens
 
     def _accepts(self, outcome: Outcome) -> bool:
         return outcome.advantage is not None
 
     def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
         config = self.config.grpo
-        losses, clipped = grpo.policy_loss(
-            scores, scores.spread([o.advantage or 0.0 for o in outcomes]), config, self.modality
-        )
+        advantages = scores.per_action([outcome.advantage or 0.0 for outcome in outcomes])
+        losses, clipped = grpo.policy_loss(scores, advantages, config)
         statistics = {"clip_ratio/region_mean": clipped}
         if config.kl_weight:
-            kl = scores.reference_kl
-            assert kl is not None
-            losses, statistics["kl"] = losses + config.kl_weight * kl, kl.detach()
+            assert scores.reference_kl is not None
+            losses = losses + config.kl_weight * scores.reference_kl
+            statistics["kl"] = scores.reference_kl.detach()
         if config.variant in grpo.SEQUENCE_MEANS:
-            losses = losses / scores.spread(scores.lengths)
+            losses = losses / scores.per_action(scores.lengths)
         return Term(losses.sum(), statistics)
 
 
 class Opd(Component):
-    distils = True
+    """On-policy distillation, which minimises the divergence from a teacher at the student's own samples."""
+
+    needs_teacher = True
 
     def _accepts(self, outcome: Outcome) -> bool:
-        by_verdict = self.route == "all" and self.config.routing.mode == "privileged_wrong"
-        return outcome.teaching is not None and (not by_verdict or outcome.route in ("correct", "wrong"))
+        if outcome.teacher_prompt is None:
+            return False
+        if self.route == "all" and self.config.routing.mode == "privileged_wrong":
+            return outcome.route in ("correct", "wrong")
+        return True
 
     def _term(self, scores: Scores, outcomes: Sequence[Outcome]) -> Term:
         names = ["teacher_kl"] if self.route == "all" else ["teacher_kl", f"teacher_kl/{self.route}"]
@@ -105,16 +118,21 @@ OBJECTIVES: dict[str, type[Component]] = {"sft": Sft, "grpo": Grpo, "opd": Opd}
 
 
 def build_components(config: Config) -> list[Component]:
+    """Returns the components that have a weight in the config."""
     return [OBJECTIVES[name.partition("/")[0]](name, config) for name in config.components]
 
 
 def is_distilled(outcome: Outcome, components: Sequence[Component]) -> bool:
-    return any(component.distils and component.count(outcome) for component in components)
+    """Returns whether any component needs a teacher to score this trajectory."""
+    return any(component.needs_teacher and component.count(outcome) for component in components)
 
 
 def denominator(component: Component, components: Sequence[Component], outcomes: Sequence[Outcome]) -> int:
-    """Routes of one modality share theirs by default, so that a rare route doesn't weigh as much as a common one."""
-    sharers = [component]
+    """Returns what a component's summed loss is divided by, given all the trajectories of a step.
+
+    By default a modality's routes share a denominator, so that a rare route doesn't weigh as much as a common one.
+    """
+    sharing = [component]
     if component.route != "all" and component.config.routing.denominator == "shared":
-        sharers = [other for other in components if other.route != "all" and other.modality == component.modality]
-    return sum(component.size(outcome) for outcome in outcomes if any(other.count(outcome) for other in sharers))
+        sharing = [other for other in components if other.route != "all" and other.modality == component.modality]
+    return sum(component.size(outcome) for outcome in outcomes if any(other.count(outcome) for other in sharing))

@@ -29,9 +29,7 @@ def group_advantages(rewards: Sequence[float | None], config: GrpoConfig) -> lis
     return [None if reward is None else (reward - mean) / scale for reward in rewards]
 
 
-def policy_loss(
-    scores: Scores, advantages: Tensor, config: GrpoConfig, modality: str = "text"
-) -> tuple[Tensor, Tensor]:
+def policy_loss(scores: Scores, advantages: Tensor, config: GrpoConfig) -> tuple[Tensor, Tensor]:
     """Returns each action's policy-gradient loss, and whether its importance ratio was clipped."""
     log_ratio = scores.log_ratios
     if config.variant == "gspo":
@@ -42,20 +40,11 @@ def policy_loss(
     if config.variant == "cispo":
         capped_ratio = ratio.detach().clamp(max=config.cispo_cap)
         return -capped_ratio * advantages * scores.log_probs, ratio > config.cispo_cap
-    low, high = _clip_range(scores, config, modality)
+    low, high = scores.clip_range or (config.clip_low, config.clip_high)
     unclipped = ratio * advantages
     clipped = ratio.clamp(1 - low, 1 + high) * advantages
     is_clipped = clipped < unclipped
     return -torch.where(is_clipped, clipped, unclipped), is_clipped
-
-
-def _clip_range(scores: Scores, config: GrpoConfig, modality: str) -> tuple[float, float]:
-    """Returns how far the importance ratio may fall below 1, and how far it may rise above 1."""
-    if modality != "image":
-        return config.clip_low, config.clip_high
-    if scores.is_flow:
-        return config.flow_clip, config.flow_clip
-    return config.image_clip_low, config.image_clip_high
 
 
 def reference_kl(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sorts judged trajectories into routes, which decide the loss components and the teacher that each gets."""
+"""The summary of a judged trajectory, and the routes that decide which loss components and which teacher it gets."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,49 +7,53 @@ from mmcot_ds.config.schema import Config
 from mmcot_ds.core.trajectory import StopReason
 
 Route = Literal["correct", "wrong", "invalid", "no_verdict"]
-Teaching = Literal["plain", "privileged"]
+TeacherPrompt = Literal["plain", "privileged"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What every rank knows of a judged trajectory. Counts and plans are made from this alone."""
+    """What every rank knows about a judged trajectory. Loss denominators and micro-batches follow from these alone."""
 
     group: int
     sample: int
     prompt_length: int
     response_length: int
-    actions: dict[str, int]  # how many were sampled, in each modality
+    extra_tokens: int = 0  # that training computes besides the response, such as the noised latents of flow steps
+    actions: dict[str, int]  # the number in each modality
     prompt_images: int
-    drawn_images: int
+    generated_images: int
     stop_reason: StopReason
-    rewards: dict[str, float | None]
-    reward: float | None
+    rewards: dict[str, float | None]  # by the name of each reward function
+    reward: float | None  # their weighted sum
     advantage: float | None
     route: Route
-    teaching: Teaching | None  # None where the teacher should be privileged, but there is nothing to show it
-    noised_tokens: int = 0  # that training computes beside the response, for its flow steps
-
-    @property
-    def cost(self) -> int:
-        """In rows of a micro-batch, without the prompt."""
-        return self.response_length + self.noised_tokens
+    teacher_prompt: TeacherPrompt | None  # None if it should be privileged, but there is no context to add
 
     @property
     def key(self) -> tuple[int, int]:
         return self.group, self.sample
 
+    @property
+    def training_tokens(self) -> int:
+        """The rows that the trajectory takes in a micro-batch, without its prompt."""
+        return self.response_length + self.extra_tokens
+
 
 def is_correct(rewards: dict[str, float | None], threshold: float) -> bool | None:
-    """The first reward gives the verdict, if it gives anything."""
+    """Returns whether the first reward reaches the threshold, or None if that reward gave no score."""
     first = next(iter(rewards.values()), None)
     return None if first is None else first >= threshold
 
 
 def route_of(valid: bool, correct: bool | None) -> Route:
+    """Returns the route of a sample. It is `valid` if the model ended it before the length limit."""
     if correct is None:
         return "no_verdict"
-    return "invalid" if not valid else "correct" if correct else "wrong"
+    if not valid:
+        return "invalid"
+    return "correct" if correct else "wrong"
 
 
 def wants_privilege(route: Route, config: Config) -> bool:
+    """Returns whether the teacher of a sample on this route should be shown privileged context."""
     return config.teacher.always_privileged or (config.routing.mode == "privileged_wrong" and route == "wrong")

@@ -10,19 +10,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Scores:
-    """A row for each action of a micro-batch in one modality, in order.
+    """The scores of a micro-batch in one modality. Each tensor has a row for each action, trajectory by trajectory."""
 
-    An action is a token, a position of an image's codes, or a flow step.
-    """
-
-    lengths: list[int]  # the actions of each trajectory
+    lengths: list[int]  # the number of actions in each trajectory
     factor_log_probs: Tensor  # [actions, factors]; text has one factor
-    old_factor_log_probs: Tensor
+    old_factor_log_probs: Tensor  # the same, as the rollout recorded them
     entropies: Tensor
-    distillation: Tensor  # the loss towards the teacher, and zero where none was asked
-    divergences: Tensor  # likewise, before any clip and without a gradient
+    distillation: Tensor  # the loss towards the teacher, or zero where no teacher was asked
+    divergences: Tensor  # the divergence from the teacher, before any clip and without a gradient
     reference_kl: Tensor | None
-    is_flow: bool = False
+    clip_range: tuple[float, float] | None = None  # for actions that GRPO clips otherwise than text, as (low, high)
 
     @property
     def log_probs(self) -> Tensor:
@@ -32,16 +29,17 @@ class Scores:
     def log_ratios(self) -> Tensor:
         return (self.factor_log_probs - self.old_factor_log_probs).sum(1)
 
-    def spread(self, values: Sequence[float]) -> Tensor:
-        """A value for each trajectory, repeated for each of its actions."""
-        each = torch.tensor(values, dtype=self.entropies.dtype)
-        return each.repeat_interleave(torch.tensor(self.lengths)).to(self.entropies.device)
+    def per_action(self, values: Sequence[float]) -> Tensor:
+        """Repeats each trajectory's value for each of its actions."""
+        by_trajectory = torch.tensor(values, dtype=self.entropies.dtype)
+        return by_trajectory.repeat_interleave(torch.tensor(self.lengths)).to(self.entropies.device)
 
-    def of(self, wanted: Sequence[bool]) -> "Scores":
-        """Those of the wanted trajectories."""
+    def select(self, wanted: Sequence[bool]) -> "Scores":
+        """Returns the scores of the wanted trajectories."""
         if all(wanted):
             return self
         rows = torch.tensor(wanted).repeat_interleave(torch.tensor(self.lengths)).nonzero()[:, 0]
         rows = rows.to(self.entropies.device)
         columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, lengths=[n for n, keep in zip(self.lengths, wanted, strict=True) if keep], **columns)
+        lengths = [length for length, is_wanted in zip(self.lengths, wanted, strict=True) if is_wanted]
+        return replace(self, lengths=lengths, **columns)

@@ -1,1 +1,1 @@
-"""Ranks and sharding. Only this package knows DeepSpeed or FSDP2."""
+"""Ranks and sharding. No code outside this folder knows whether DeepSpeed or FSDP2 holds the weights."""

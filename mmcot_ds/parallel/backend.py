@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.models.policy import Policy, Usage
 from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
 
 # Returns the whole master weights of the named parameter, in any dtype that float32 holds exactly. A backend asks for
@@ -46,14 +46,14 @@ class Backend(ABC):
         """Calls the policy. `last` marks the final round of the step."""
 
     @abstractmethod
-    def backward(self, loss: Tensor, left: int) -> None:
+    def backward(self, loss: Tensor, remaining: int) -> None:
         """Adds this loss's gradient to the step's gradient, which is the SUM over micro-batches and ranks.
 
-        `left` is the number of the step's micro-batches, over all ranks, that are in this round or a later one.
+        `remaining` is the number of the step's micro-batches, over all ranks, that are in this round or a later one.
         """
 
     @abstractmethod
-    def step(self, lr: float, uses: Set[Use]) -> float:
+    def step(self, lr: float, uses: Set[Usage]) -> float:
         """Clips the gradient, steps the optimizer, clears the gradient and returns its norm before clipping.
 
         If the norm is not finite, no rank has stepped. `uses` says what the step's samples contained. Parameters that
@@ -72,7 +72,7 @@ def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
     under "needs". That makes few groups, which matters because ZeRO steps them one by one.
     """
     needs = policy.needs()
-    parameters_by_group: dict[tuple[bool, tuple[Use, ...]], list[Tensor]] = {}
+    parameters_by_group: dict[tuple[bool, tuple[Usage, ...]], list[Tensor]] = {}
     for name, parameter in policy.named_parameters():
         is_matrix = parameter.ndim > 1
         parameters_by_group.setdefault((is_matrix, needs.get(name, ())), []).append(parameter)
@@ -85,7 +85,7 @@ def build_optimizer(policy: Policy, config: TrainerConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
 
 
-def idle_parameters(optimizer: torch.optim.Optimizer, uses: Set[Use]) -> list[Tensor]:
+def idle_parameters(optimizer: torch.optim.Optimizer, uses: Set[Usage]) -> list[Tensor]:
     """Returns the parameters that a step with these `uses` ran only on dummy inputs.
 
     The caller sets their gradients to None, which makes AdamW skip them. With a gradient of zero, momentum and weight

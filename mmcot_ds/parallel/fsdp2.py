@@ -17,7 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.models.policy import Policy, Usage
 from mmcot_ds.parallel.backend import (
     Backend,
     Masters,
@@ -91,12 +91,12 @@ class Fsdp2Backend(Backend):
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         return self._policy(*inputs)
 
-    def backward(self, loss: Tensor, left: int) -> None:
-        with self._ordered_sum.backward_pass(left) if self._ordered_sum else nullcontext():
+    def backward(self, loss: Tensor, remaining: int) -> None:
+        with self._ordered_sum.backward_pass(remaining) if self._ordered_sum else nullcontext():
             loss.backward()
 
     @torch.no_grad()
-    def step(self, lr: float, uses: Set[Use]) -> float:
+    def step(self, lr: float, uses: Set[Usage]) -> float:
         if self._ordered_sum is None:
             norm = self._clip_reduced_gradients()
             self._step_optimizer(norm, lr, uses)
@@ -130,7 +130,7 @@ class Fsdp2Backend(Backend):
                 stride=parameter.stride(),
             )
 
-    def _step_optimizer(self, norm: float, lr: float, uses: Set[Use]) -> None:
+    def _step_optimizer(self, norm: float, lr: float, uses: Set[Usage]) -> None:
         """Steps the parameters that were really used, unless the norm is not finite, and drops the gradients."""
         if math.isfinite(norm):
             set_lr(self._optimizer, lr)

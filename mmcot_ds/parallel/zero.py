@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from mmcot_ds.config.schema import TrainerConfig
-from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.models.policy import Policy, Usage
 from mmcot_ds.parallel.backend import (
     Backend,
     Masters,
@@ -69,7 +69,7 @@ class ZeroBackend(Backend):
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
 
         # `step` passes these to the optimizer's hooks, which run inside DeepSpeed's step.
-        self._uses: Set[Use] = frozenset()
+        self._uses: Set[Usage] = frozenset()
         self._ordered_norm = 0.0
         self._hidden_gradients: dict[Tensor, Tensor | None] = {}
 
@@ -121,11 +121,11 @@ class ZeroBackend(Backend):
         # output, and gives silently wrong gradients without that hook.
         return self._engine(*inputs)
 
-    def backward(self, loss: Tensor, left: int) -> None:
-        with self._ordered_sum.backward_pass(left) if self._ordered_sum else nullcontext():
+    def backward(self, loss: Tensor, remaining: int) -> None:
+        with self._ordered_sum.backward_pass(remaining) if self._ordered_sum else nullcontext():
             self._engine.backward(loss, scale_wrt_gas=False)
 
-    def step(self, lr: float, uses: Set[Use]) -> float:
+    def step(self, lr: float, uses: Set[Usage]) -> float:
         self._uses = uses
         set_lr(self._optimizer, lr)
         if self._ordered_sum is None:

@@ -64,7 +64,7 @@ def call_all(tasks: Iterable[Task], config: RewardConfig) -> None:
 def _start_call(call: Call, config: RewardConfig) -> Any:
     """Returns the call's scores, or an awaitable of them if the function is async or is to run in a thread."""
     function, arguments = call
-    if config.threads and function.is_users:
+    if config.threads and function.is_user_defined:
         return _call_in_thread(function, arguments)
     try:
         with _interrupt_after(config.timeout_seconds):

@@ -26,7 +26,7 @@ class RewardFunction:
     weight: float
     function: Callable[..., Any]
     fingerprint: str  # the name, followed for a user's reward by a hash of its file
-    is_users: bool  # False for a built-in reward
+    is_user_defined: bool  # False for a built-in reward
 
     def __call__(self, arguments: dict[str, list[Any]]) -> Any:
         """Calls the function with keyword arguments, as TRL does. Without **kwargs, it gets only those it names."""
@@ -34,12 +34,12 @@ class RewardFunction:
             arguments = {name: arguments[name] for name in self._parameters if name in arguments}
         return self.function(**arguments)
 
-    def wants(self, name: str, unasked: bool) -> bool:
+    def takes_argument(self, name: str, via_kwargs: bool) -> bool:
         """Returns whether the function should be given the argument `name`.
 
-        A function always gets an argument that it names. If `unasked` is true, a function with **kwargs gets it too.
+        A function always gets an argument that it names. If `via_kwargs` is true, a function with **kwargs gets it too.
         """
-        return name in self._parameters or (unasked and self._takes_any_keyword)
+        return name in self._parameters or (via_kwargs and self._takes_any_keyword)
 
     def check(self, rows: list[Row]) -> None:
         """Checks that the rows supply every required argument, and that a built-in reward can use every answer."""
@@ -107,7 +107,9 @@ def load_rewards(config: RewardConfig) -> list[RewardFunction]:
                 f"reward.functions: two rewards are called '{name}', so their metrics would mix. Rename or remove one."
             )
         rewards.append(
-            RewardFunction(name=name, weight=weight, function=function, fingerprint=fingerprint, is_users=bool(file))
+            RewardFunction(
+                name=name, weight=weight, function=function, fingerprint=fingerprint, is_user_defined=bool(file)
+            )
         )
     return rewards
 

@@ -1,4 +1,4 @@
-"""Calls the reward functions, once for each whole group, so that what they see never depends on the scheduling."""
+"""Judges samples by calling the reward functions. Each call gets one whole group, whatever the scheduling was."""
 
 import copy
 import math
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.core.conversation import images_of
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import decode
-from mmcot_ds.core.trajectory import Groups, TextBlock, Trajectory
+from mmcot_ds.core.trajectory import Groups, Trajectory, generated_images
 from mmcot_ds.data.rows import Row
 from mmcot_ds.data.schemas import IMAGE_MARK
-from mmcot_ds.data.turns import images_of, prompt_turns
-from mmcot_ds.media.codes.codec import Codec
-from mmcot_ds.models.bagel.sequence_format import image_of
+from mmcot_ds.data.turns import prompt_turns
+from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.objectives.outcome import Route, is_correct, route_of
 from mmcot_ds.rewards.calling import Task, call_all
 from mmcot_ds.rewards.functions import RewardFunction
@@ -25,8 +25,10 @@ from mmcot_ds.rewards.functions import RewardFunction
 
 @dataclass(frozen=True)
 class Verdict:
-    completion: str
-    rewards: dict[str, float | None]
+    """What the reward functions say about one sample."""
+
+    completion: str  # the text that they were shown
+    rewards: dict[str, float | None]  # by the name of each function
     reward: float | None  # the weighted sum of those that are not None, or None if all are
     route: Route
     feedback: str | None = None
@@ -38,23 +40,20 @@ class _Score(NamedTuple):
 
 
 class RewardManager:
+    """Gives the reward functions their arguments in TRL's form, checks their results and makes verdicts of them."""
+
     def __init__(
-        self,
-        functions: list[RewardFunction],
-        tokenizer: Any,
-        rows: list[Row],
-        threshold: float = 1.0,
-        codec: Codec | None = None,
-        config: RewardConfig | None = None,
-        draws: bool = False,
+        self, functions: list[RewardFunction], model: ModelInfo, rows: list[Row], config: RewardConfig, threshold: float
     ) -> None:
         for function in functions:
             function.check(rows)
-        self._functions, self._tokenizer, self._rows = functions, tokenizer, rows
-        self._threshold, self._codec, self._config = threshold, codec, config or RewardConfig()
-        self._sees = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
-        self._draws = draws
+        self._functions = functions
+        self._model = model
+        self._rows = rows
+        self._config = config
+        self._threshold = threshold
         self._columns = sorted({name for row in rows for name in row.columns})
+        self._prompts_have_images = bool(functions) and any(images_of(prompt_turns(row)) for row in rows)
 
     @property
     def fingerprints(self) -> list[str]:
@@ -63,75 +62,92 @@ class RewardManager:
     def judge(
         self, groups: Groups, on_judged: Callable[[list[Trajectory], list[Verdict]], None] = lambda *_: None
     ) -> list[list[Verdict]]:
-        """`on_judged` gets each group as soon as all of its rewards are in."""
+        """Returns the verdicts of each group. `on_judged` gets a group as soon as all of its rewards are in."""
         verdicts: list[list[Verdict]] = [[] for _ in groups]
 
-        def finish(number: int, texts: list[str], results: list[Any]) -> None:
-            group = groups[number]
-            scores = [_scores(f.name, result, len(group)) for f, result in zip(self._functions, results, strict=True)]
-            verdicts[number] = [self._verdict(t, texts[i], [s[i] for s in scores]) for i, t in enumerate(group)]
-            on_judged(group, verdicts[number])
+        def finish(number: int, completions: list[str], results: list[Any]) -> None:
+            verdicts[number] = self._verdicts(groups[number], completions, results)
+            on_judged(groups[number], verdicts[number])
 
         def tasks() -> Iterator[Task]:
             for number, group in enumerate(groups):
-                texts, images, calls = [self._text(t) for t in group], self._images(group), []
-                for function in self._functions:
-                    copies = {
-                        name: [[image.copy() for image in each] for each in lists] for name, lists in images.items()
-                    }
-                    calls.append((function, self._arguments(group, texts) | copies))
-                yield calls, partial(finish, number, texts)
+                completions = [self._completion(trajectory) for trajectory in group]
+                images = self._image_arguments(group)
+                calls = [(function, self._arguments(group, completions, images)) for function in self._functions]
+                yield calls, partial(finish, number, completions)
 
         call_all(tasks(), self._config)
         return verdicts
 
-    def pictures(self, trajectory: Trajectory) -> list[Image.Image]:
-        """Those that it was shown, then those that it drew."""
-        return [*self._shown(trajectory), *self._drawn(trajectory)]
+    def images(self, trajectory: Trajectory) -> list[Image.Image]:
+        """Returns the images of the prompt, and then those that the model generated."""
+        return [*self._prompt_images(trajectory), *self._completion_images(trajectory)]
 
-    def _shown(self, trajectory: Trajectory) -> list[Image.Image]:
+    def _prompt_images(self, trajectory: Trajectory) -> list[Image.Image]:
         return [decode(file.read(), file) for file in images_of(prompt_turns(self._rows[trajectory.prompt_index]))]
 
-    def _drawn(self, trajectory: Trajectory) -> list[Image.Image]:
-        if self._codec is None:
-            return [image_of(block) for block in trajectory.flows]
-        return [self._codec.decode(image.codes) for image in trajectory.images]
+    def _completion_images(self, trajectory: Trajectory) -> list[Image.Image]:
+        return [self._model.medium.to_image(block) for block in generated_images(trajectory)]
 
-    def _text(self, trajectory: Trajectory) -> str:
+    def _completion(self, trajectory: Trajectory) -> str:
+        decode_text = partial(self._model.tokenizer.decode, skip_special_tokens=True)
         return "".join(
-            self._tokenizer.decode(b.token_ids, skip_special_tokens=True) if isinstance(b, TextBlock) else IMAGE_MARK
-            for b in trajectory.blocks
+            decode_text(block.token_ids) if block.modality == "text" else IMAGE_MARK for block in trajectory.blocks
         )
 
-    def _images(self, group: Sequence[Trajectory]) -> dict[str, list[list[Any]]]:
-        """Decoded only if a function will take them."""
+    def _image_arguments(self, group: Sequence[Trajectory]) -> dict[str, list[list[Image.Image]]]:
+        """Decodes the group's images, but only those that some function takes."""
         images = {}
-        if any(function.wants("prompt_images", self._sees) for function in self._functions):
-            images["prompt_images"] = [self._shown(group[0])] * len(group)
-        if any(function.wants("completion_images", self._draws) for function in self._functions):
-            images["completion_images"] = [self._drawn(trajectory) for trajectory in group]
+        if any(function.takes_argument("prompt_images", self._prompts_have_images) for function in self._functions):
+            images["prompt_images"] = [self._prompt_images(group[0])] * len(group)
+        if any(
+            function.takes_argument("completion_images", self._model.generates_images) for function in self._functions
+        ):
+            images["completion_images"] = [self._completion_images(trajectory) for trajectory in group]
         return images
 
-    def _arguments(self, group: Sequence[Trajectory], texts: list[str]) -> dict[str, list[Any]]:
+    def _arguments(
+        self, group: Sequence[Trajectory], completions: list[str], images: dict[str, list[list[Image.Image]]]
+    ) -> dict[str, list[Any]]:
+        """Returns one function's arguments. They are copies, because a function may change what it is given."""
         row = self._rows[group[0].prompt_index]
-        values = {"prompts": row.prompt} | {name: row.columns.get(name) for name in self._columns}
-        plain = isinstance(row.prompt, str)
-        # Copies, since a function may change what it is given.
-        return {name: [copy.deepcopy(value) for _ in group] for name, value in values.items()} | {
-            "completions": [text if plain else [{"role": "assistant", "content": text}] for text in texts],
-            "completion_ids": [trajectory.text_ids.tolist() for trajectory in group],
+        row_values = {"prompts": row.prompt} | {name: row.columns.get(name) for name in self._columns}
+        arguments: dict[str, list[Any]] = {
+            name: [copy.deepcopy(value) for _ in group] for name, value in row_values.items()
         }
+        if isinstance(row.prompt, str):
+            arguments["completions"] = list(completions)
+        else:
+            arguments["completions"] = [[{"role": "assistant", "content": text}] for text in completions]
+        arguments["completion_ids"] = [trajectory.text_ids.tolist() for trajectory in group]
+        for name, by_sample in images.items():
+            arguments[name] = [[image.copy() for image in sample_images] for sample_images in by_sample]
+        return arguments
+
+    def _verdicts(self, group: Sequence[Trajectory], completions: list[str], results: list[Any]) -> list[Verdict]:
+        pairs = zip(self._functions, results, strict=True)
+        by_function = [_read_scores(function.name, result, len(group)) for function, result in pairs]
+        return [
+            self._verdict(trajectory, completions[number], [scores[number] for scores in by_function])
+            for number, trajectory in enumerate(group)
+        ]
 
     def _verdict(self, trajectory: Trajectory, completion: str, scores: list[_Score]) -> Verdict:
-        rewards = {f.name: score.value for f, score in zip(self._functions, scores, strict=True)}
-        terms = [f.weight * value for f in self._functions if (value := rewards[f.name]) is not None]
-        route = route_of(trajectory.valid, is_correct(rewards, self._threshold))
+        pairs = list(zip(self._functions, scores, strict=True))
+        rewards = {function.name: score.value for function, score in pairs}
+        terms = [function.weight * score.value for function, score in pairs if score.value is not None]
         feedback = "\n".join(score.feedback for score in scores if score.feedback and score.feedback.strip())
-        return Verdict(completion, rewards, math.fsum(terms) if terms else None, route, feedback or None)
+        return Verdict(
+            completion=completion,
+            rewards=rewards,
+            reward=math.fsum(terms) if terms else None,
+            route=route_of(trajectory.valid, is_correct(rewards, self._threshold)),
+            feedback=feedback or None,
+        )
 
 
-def _scores(name: str, result: Any, count: int) -> list[_Score]:
-    """NaN means no score, like None, as it does in TRL."""
+def _read_scores(name: str, result: Any, count: int) -> list[_Score]:
+    """Checks what a function returned for a group. As in TRL, NaN means no score, just like None."""
     entries = result.tolist() if hasattr(result, "tolist") else result
     if not (isinstance(entries, list | tuple) and len(entries) == count and all(map(_is_entry, entries))):
         raise InputError(

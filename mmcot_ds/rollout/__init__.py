@@ -1,1 +1,1 @@
-"""Sampling on gathered weights. Nothing here takes part in a collective."""
+"""The engine that samples responses on gathered weights. Nothing in this folder takes part in a collective."""

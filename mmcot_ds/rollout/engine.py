@@ -1,13 +1,13 @@
-"""Continuous batching: fill free slots, decode one step for all, hand in what has finished.
+"""The rollout engine, which batches continuously: it fills free slots, decodes a step for all, and collects results.
 
-On a GPU, a step is started before the draws of the one before are read, so the device never waits for the host. A
-sequence that turns out to have ended has then taken one step too many, whose draw is dropped.
+On a GPU, a decode step starts before the draws of the one before it are read, so the device never waits for the host.
+A response that turns out to have ended has then taken one step too many, and that step's draw is dropped.
 """
 
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,164 +15,196 @@ from torch import Tensor
 from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.core.randomness import Address
 from mmcot_ds.core.trajectory import Block, Prompt, StopReason, Trajectory
-from mmcot_ds.media.packing import Run
-from mmcot_ds.media.script import Decode, Denoise, Extend, Script, respond
-from mmcot_ds.media.sequence_format import TokenProtocol
-from mmcot_ds.models.bagel import script as flow_script
-from mmcot_ds.models.bagel.sequence_format import FlowProtocol
+from mmcot_ds.layers.batch import POSITIONS
+from mmcot_ds.media.medium import Medium
+from mmcot_ds.media.packing import Span
+from mmcot_ds.media.script import Decode, Denoise, Extend, ResponseRequest, Script
 from mmcot_ds.models.policy import Policy
 from mmcot_ds.rollout.cache import Capacity, KVCache
-from mmcot_ds.rollout.model_runner import PREFILL_TOKENS, Decoder, Step
-from mmcot_ds.rollout.sample import Lane, Sample, Stretch
+from mmcot_ds.rollout.model_runner import PREFILL_TOKENS, ModelRunner, PendingStep, lanes_for
+from mmcot_ds.rollout.sample import DecodeProgress, Lane, RunningSample
 from mmcot_ds.rollout.scheduling import Schedule
 
 STEPS_AHEAD = {"cuda": 1, "cpu": 0}
+_PROMPT_ROUNDING = 128  # Prompt regions are rounded up to a multiple of this, so that the cache seldom has to grow.
+
+Replies = list[tuple[RunningSample, Any]]
 
 
 @dataclass(frozen=True)
-class RolloutBatch:
-    """The logical batch, the same on every rank."""
+class PromptBatch:
+    """The prompts of a whole batch, which are the same on every rank. Its length is its number of samples."""
 
-    prompt_indices: list[int]
+    prompt_indices: list[int]  # the row of the data for each group
     prompts: list[Prompt]
-    samples: int
-    address: Address  # of its noise; the group, the sample and the step complete it
-    imposed: Mapping[tuple[int, int], Sequence[Tensor]] = field(default_factory=dict)  # codes, by (group, sample)
+    samples: int  # for each prompt
+    address: Address  # of the batch's noise; the group and the sample are added to it
+    imposed_codes: Mapping[tuple[int, int], Sequence[Tensor]] = field(default_factory=dict)  # by (group, sample)
 
     def __len__(self) -> int:
         return len(self.prompts) * self.samples
 
 
-class RolloutEngine:
-    """Keeps its cache and CUDA graphs from one batch to the next, until `release`."""
+class _CachedPrompt(NamedTuple):
+    region: int
+    last_position: int
 
-    def __init__(self, policy: Policy, config: RolloutConfig, protocol: TokenProtocol, device: torch.device) -> None:
-        self._policy, self._config, self._protocol, self._device = policy, config, protocol, device
-        self._lanes = 1 if config.guidance == 1 else 2
-        self._decoder: Decoder | None = None
-        self._unread: deque[tuple[list[Stretch], Step]] = deque()
+
+class RolloutEngine:
+    """Samples responses with one policy. It keeps its KV cache and CUDA graphs between batches, until `release`."""
+
+    def __init__(self, policy: Policy, config: RolloutConfig, medium: Medium, device: torch.device) -> None:
+        self._policy = policy
+        self._config = config
+        self._medium = medium
+        self._device = device
+        self._lanes = lanes_for(config)
+        self._runner: ModelRunner | None = None
+        self._pending: deque[tuple[list[DecodeProgress], PendingStep]] = deque()
+        self._cached_prompts: dict[tuple[int, int], _CachedPrompt] = {}  # by group and lane
 
     def release(self) -> None:
-        self._decoder = None
+        self._runner = None
 
     @torch.no_grad()
-    def generate(self, batch: RolloutBatch, schedule: Schedule) -> list[Trajectory]:
-        """This rank's part of the batch, in the order in which it finished."""
+    def generate(self, batch: PromptBatch, schedule: Schedule) -> list[Trajectory]:
+        """Samples the responses that the schedule gives this rank, and returns them in the order that they finished."""
         slots = min(self._config.slots, schedule.share)
-        decoder = self._decoder_for(batch, slots)
-        self._unread.clear()
-        stored: dict[tuple[int, int], tuple[int, int]] = {}
-        free, exhausted = list(range(slots)), False
-        running: list[Sample] = []
+        runner = self._runner_for(batch, slots)
+        self._pending.clear()
+        self._cached_prompts.clear()
+        free_slots = list(range(slots))
+        running: list[RunningSample] = []
         finished: list[Trajectory] = []
+        all_claimed = False
         while True:
-            if free and not exhausted:
-                claimed = schedule.claim(len(free))
-                exhausted = len(claimed) < len(free)
-                admitted = [self._start(batch, number, free.pop()) for number in claimed]
+            if free_slots and not all_claimed:
+                claimed = schedule.claim(len(free_slots))
+                all_claimed = len(claimed) < len(free_slots)
+                admitted = [self._start(batch, number, free_slots.pop()) for number in claimed]
                 running += admitted
-                self._store_prompts(decoder, stored, running, admitted)
+                self._prefill_prompts(runner, running, admitted)
             if not running:
                 return finished
-            for sample, reply in self.serve(decoder, running):
+            for sample, reply in self.serve(runner, running):
                 try:
                     sample.request = sample.script.send(reply)
                 except StopIteration as end:
                     running.remove(sample)
                     finished.append(_trajectory(batch, sample, *end.value))
-                    free.append(sample.lanes[0].slot // self._lanes)
+                    free_slots.append(sample.lanes[0].slot // self._lanes)
 
-    def script(self, batch: RolloutBatch, group: int, sample: int) -> Script:
-        prompt, address = batch.prompts[group], (*batch.address, group, sample)
-        if isinstance(self._protocol, FlowProtocol):
-            return flow_script.respond(prompt, self._protocol, address, self._device)
-        imposed = batch.imposed.get((group, sample), ())
-        return respond(int(prompt.ids[-1]), self._protocol, self._config, address, imposed)
-
-    def serve(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
-        """Answers one kind of request. Images wait until no text is being written, and so end together.
-
-        That keeps decode steps few and full, whereas denoising costs the same in any batch.
-        """
-        if extending := [(sample, sample.request.branch) for sample in running if isinstance(sample.request, Extend)]:
-            decoder.extend([(sample.lanes[0].slot, branch) for sample, branch in extending])
-            for sample, branch in extending:
-                sample.tokens += len(branch.rows)
-                sample.positions += int(branch.rows[-1, 1] - branch.rows[0, 1]) + 1
-            return [(sample, None) for sample, _ in extending]
-        if any(isinstance(sample.request, Decode) for sample in running):
-            return self._decode(decoder, running)
-        drawing = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
-        velocities = iter(
-            decoder.denoise([(s.lanes[0].slot, branch) for s, branches in drawing for branch in branches])
+    def script(self, batch: PromptBatch, group: int, sample: int) -> Script:
+        request = ResponseRequest(
+            prompt=batch.prompts[group],
+            config=self._config,
+            address=(*batch.address, group, sample),
+            device=self._device,
+            imposed_codes=batch.imposed_codes.get((group, sample), ()),
         )
-        return [(sample, [next(velocities) for _ in branches]) for sample, branches in drawing]
+        return self._medium.respond(request)
 
-    def _decode(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
-        """Starts a step if there is anything to feed, and reads the oldest one unless it may stay under way."""
+    def serve(self, runner: ModelRunner, running: Sequence[RunningSample]) -> Replies:
+        """Works on one kind of request, and returns the replies to those that are complete.
+
+        Denoising waits until no sample is decoding. That keeps decode steps few and full, and denoising costs the same
+        in any batch.
+        """
+        if any(isinstance(sample.request, Extend) for sample in running):
+            return self._extend(runner, running)
+        if any(isinstance(sample.request, Decode) for sample in running):
+            return self._decode(runner, running)
+        return self._denoise(runner, running)
+
+    def _extend(self, runner: ModelRunner, running: Sequence[RunningSample]) -> Replies:
+        requests = [(sample, sample.request.branch) for sample in running if isinstance(sample.request, Extend)]
+        runner.extend([(sample.lanes[0].slot, branch) for sample, branch in requests])
+        for sample, branch in requests:
+            positions = branch.rows[:, POSITIONS.start]
+            sample.tokens += len(branch.rows)
+            sample.positions += int(positions[-1] - positions[0]) + 1
+        return [(sample, None) for sample, _ in requests]
+
+    def _decode(self, runner: ModelRunner, running: Sequence[RunningSample]) -> Replies:
+        """Starts a decode step if any sample has an input, and reads the oldest step unless it may stay pending."""
         for sample in running:
-            if sample.stretch is None and isinstance(sample.request, Decode):
-                sample.stretch = Stretch(sample, sample.request)
-        if fed := [sample.stretch for sample in running if sample.stretch and sample.stretch.upcoming]:
-            self._unread.append((fed, decoder.step([stretch.start_step() for stretch in fed])))
-            if len(self._unread) <= STEPS_AHEAD[self._device.type]:
+            if sample.decoding is None and isinstance(sample.request, Decode):
+                sample.decoding = DecodeProgress(sample, sample.request)
+        ready = [sample.decoding for sample in running if sample.decoding and sample.decoding.next_input]
+        if ready:
+            self._pending.append((ready, runner.step([progress.start_step() for progress in ready])))
+            if len(self._pending) <= STEPS_AHEAD[self._device.type]:
                 return []
-        stretches, step = self._unread.popleft()
-        return [(s.sample, s.draws()) for s, result in zip(stretches, step.wait(), strict=True) if s.take(result)]
+        stepped, step = self._pending.popleft()
+        results = zip(stepped, step.wait(), strict=True)
+        return [(progress.sample, progress.draws()) for progress, result in results if progress.take_result(result)]
 
-    def _decoder_for(self, batch: RolloutBatch, slots: int) -> Decoder:
-        longest = -(-max(len(p.ids) for p in batch.prompts) // 128) * 128  # rounded up, so that the cache seldom grows
-        prompts, response = min(slots, len(batch.prompts)), self._protocol.longest_response(self._config)
-        scratch = 0
-        if isinstance(self._protocol, FlowProtocol) and self._config.max_images:
-            scratch = max(PREFILL_TOKENS, longest + self._protocol.most_latents + 2)
-        needed = Capacity(slots * self._lanes, prompts * self._lanes, longest, response, scratch)
-        if self._decoder is not None:
-            needed = Capacity(*map(max, needed, self._decoder.cache.capacity))
-        if self._decoder is None or needed != self._decoder.cache.capacity:
+    def _denoise(self, runner: ModelRunner, running: Sequence[RunningSample]) -> Replies:
+        requests = [(sample, sample.request.branches) for sample in running if isinstance(sample.request, Denoise)]
+        in_slots = [(sample.lanes[0].slot, branch) for sample, branches in requests for branch in branches]
+        outputs = iter(runner.denoise(in_slots))
+        return [(sample, [next(outputs) for _ in branches]) for sample, branches in requests]
+
+    def _runner_for(self, batch: PromptBatch, slots: int) -> ModelRunner:
+        """Returns a runner whose cache is large enough for the batch. That is the last one, if its cache will do."""
+        longest_prompt = max(len(prompt.ids) for prompt in batch.prompts)
+        prompt_tokens = -(-longest_prompt // _PROMPT_ROUNDING) * _PROMPT_ROUNDING
+        denoised = self._medium.longest_denoised_block(self._config)
+        needed = Capacity(
+            slots=slots * self._lanes,
+            prompts=min(slots, len(batch.prompts)) * self._lanes,
+            prompt_tokens=prompt_tokens,
+            response_tokens=self._medium.format.longest_response(self._config),
+            # A branch may have to repeat the prompt's text before its noised latent.
+            scratch_tokens=max(PREFILL_TOKENS, prompt_tokens + denoised) if denoised else 0,
+        )
+        if self._runner is not None:
+            needed = Capacity(*map(max, needed, self._runner.cache.capacity))
+        if self._runner is None or needed != self._runner.cache.capacity:
             self.release()
             cache = KVCache(self._policy, needed, self._device)
-            self._decoder = Decoder(self._policy, cache, self._config, self._protocol, self._device)
-        return self._decoder
+            self._runner = ModelRunner(self._policy, cache, self._config, self._medium.format, self._device)
+        return self._runner
 
-    def _start(self, batch: RolloutBatch, number: int, slot: int) -> Sample:
+    def _start(self, batch: PromptBatch, number: int, slot: int) -> RunningSample:
         group, sample = divmod(number, batch.samples)
-        prompts, drawing = [batch.prompts[group]], self._protocol.drawing
-        if self._lanes == 2 and drawing is not None:
-            prompts.append(drawing.blanked(prompts[0]))
-        lanes = [Lane(slot * self._lanes + i, prompt, len(prompt.ids) - 1) for i, prompt in enumerate(prompts)]
+        prompts = [batch.prompts[group]]
+        if self._lanes == 2:
+            prompts.append(self._medium.format.unconditional(prompts[0]))
+        lanes = [Lane(slot * self._lanes + offset, prompt) for offset, prompt in enumerate(prompts)]
         script = self.script(batch, group, sample)
-        return Sample(group, sample, lanes, script, next(script))
+        return RunningSample(group=group, sample=sample, lanes=lanes, script=script, request=next(script))
 
-    def _store_prompts(
-        self,
-        decoder: Decoder,
-        stored: dict[tuple[int, int], tuple[int, int]],
-        running: list[Sample],
-        admitted: list[Sample],
+    def _prefill_prompts(
+        self, runner: ModelRunner, running: list[RunningSample], admitted: list[RunningSample]
     ) -> None:
-        """Points each admitted lane at its prompt, and computes those that this rank doesn't hold yet.
-
-        `stored` has the cache region and the last rotary position of each (group, lane).
-        """
-        cache, groups, new = decoder.cache, {sample.group for sample in running}, []
-        for key in [key for key in stored if key[0] not in groups]:
-            del stored[key]
-        unused = sorted(set(range(cache.capacity.prompts)) - {region for region, _ in stored.values()})
+        """Points each lane of the admitted samples at its prompt, and computes the prompts that are not cached yet."""
+        cache = runner.cache
+        running_groups = {sample.group for sample in running}
+        cached = {key: prompt for key, prompt in self._cached_prompts.items() if key[0] in running_groups}
+        free_regions = sorted(set(range(cache.capacity.prompts)) - {prompt.region for prompt in cached.values()})
+        spans = []
         for sample in admitted:
             for number, lane in enumerate(sample.lanes):
-                key, length = (sample.group, number), lane.last_entry
-                if key not in stored:
-                    rows, fillers = self._protocol.prompt_rows(lane.prompt)
-                    stored[key] = unused.pop(), int(rows[-1, 1])
-                    new.append(Run(rows[:-1], cache.prompt_rows(stored[key][0], length), fillers))
-                region, lane.last_position = stored[key]
-                cache.assign(lane.slot, cache.prompt_rows(region, length))
-        decoder.prefill(new)
+                key = (sample.group, number)
+                if key not in cached:
+                    rows, visual_inputs = self._medium.format.prompt_rows(lane.prompt)
+                    cached[key] = _CachedPrompt(free_regions.pop(), int(rows[-1, POSITIONS.start]))
+                    spans.append(Span(rows[:-1], cache.prompt_rows(cached[key].region, lane.prefilled), visual_inputs))
+                lane.last_position = cached[key].last_position
+                cache.assign(lane.slot, cache.prompt_rows(cached[key].region, lane.prefilled))
+        self._cached_prompts = cached
+        runner.prefill(spans)
 
 
-def _trajectory(batch: RolloutBatch, sample: Sample, blocks: list[Block], reason: StopReason) -> Trajectory:
-    group, prompt = sample.group, batch.prompts[sample.group]
+def _trajectory(batch: PromptBatch, sample: RunningSample, blocks: list[Block], reason: StopReason) -> Trajectory:
+    prompt = batch.prompts[sample.group]
     return Trajectory(
-        batch.prompt_indices[group], group, sample.sample, prompt.ids, tuple(blocks), reason, prompt.images
+        prompt_index=batch.prompt_indices[sample.group],
+        group=sample.group,
+        sample=sample.sample,
+        prompt_ids=prompt.ids,
+        blocks=tuple(blocks),
+        stop_reason=reason,
+        prompt_images=prompt.images,
     )

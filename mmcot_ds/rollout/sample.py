@@ -1,4 +1,4 @@
-"""A response that is being sampled: where it lies in the cache, and how far it has got."""
+"""The engine's record of a response that is being sampled: where it lies in the cache, and how far it has got."""
 
 from array import array
 from dataclasses import dataclass
@@ -7,65 +7,81 @@ import torch
 
 from mmcot_ds.core.trajectory import Prompt
 from mmcot_ds.media.script import Decode, Draws, Request, Script
-from mmcot_ds.rollout.model_runner import DecodeInput, as_draws
+from mmcot_ds.rollout.model_runner import LaneInput, as_draws
 
 
 @dataclass
 class Lane:
-    """A sequence in the cache. Under guidance a sample has a second, which follows a blanked prompt."""
+    """One sequence in the cache. Under guidance a sample has a second lane, which follows the unconditional prompt."""
 
     slot: int
     prompt: Prompt
-    last_entry: int  # the place of the prompt's last token
-    last_position: int = 0  # the rotary position of the prompt's last token, known once the prompt is stored
+    last_position: int = 0  # the rotary position of the prompt's last token, known once the prompt is in the cache
+
+    def __post_init__(self) -> None:
+        # The prompt's last token is fed in the first decode step, so only the tokens before it are prefilled.
+        self.prefilled = len(self.prompt.ids) - 1
 
 
-@dataclass(eq=False)
-class Sample:
+@dataclass(eq=False, kw_only=True)
+class RunningSample:
+    """A response whose script has not finished yet."""
+
     group: int
     sample: int
     lanes: list[Lane]
     script: Script
-    request: Request
-    tokens: int = 0  # in the cache, after the prompt's prefix
-    positions: int = 0  # that those take
-    stretch: "Stretch | None" = None  # while the request is to decode
+    request: Request  # what the script is waiting for
+    tokens: int = 0  # in the cache, after the prefilled part of the prompt
+    positions: int = 0  # the rotary positions that those tokens take up
+    decoding: "DecodeProgress | None" = None  # set while the request is a `Decode` that has been started
 
 
-class Stretch:
-    """How far a sample has got with a request to decode."""
+class DecodeProgress:
+    """Tracks one `Decode` request. Its decode steps may be started before the results of earlier ones are read."""
 
-    def __init__(self, sample: Sample, request: Decode) -> None:
-        self.sample, self._request, self.upcoming = sample, request, next(request.feeds, None)
-        # Flat, because an object for each token would keep the garbage collector busy while the GPU waits.
-        self._results, self._start = array("d"), sample.tokens
-        self._unread = 0  # steps that were started, and whose draws have not been taken
+    def __init__(self, sample: RunningSample, request: Decode) -> None:
+        self.sample = sample
+        self.next_input = next(request.inputs, None)
+        self._request = request
+        self._tokens_before = sample.tokens
+        self._pending_steps = 0
+        # Results are kept flat, because an object for each token would keep the garbage collector busy.
+        self._results = array("d")
 
-    def start_step(self) -> list[DecodeInput]:
-        sample, feed = self.sample, self.upcoming
-        assert feed is not None
-        tokens, positions = sample.tokens + self._unread, sample.positions + self._unread
-        self.upcoming, self._unread = next(self._request.feeds, None), self._unread + 1
+    def start_step(self) -> list[LaneInput]:
+        """Returns each lane's input for the next decode step."""
+        step_input = self.next_input
+        assert step_input is not None
+        tokens = self.sample.tokens + self._pending_steps
+        positions = self.sample.positions + self._pending_steps
+        self.next_input = next(self._request.inputs, None)
+        self._pending_steps += 1
         return [
-            DecodeInput(
+            LaneInput(
                 lane.slot,
-                lane.last_entry + tokens,
+                lane.prefilled + tokens,
                 lane.last_position + positions,
-                feed if tokens else feed._replace(token=int(lane.prompt.ids[-1])),
+                # The very first token is the last of the lane's own prompt.
+                step_input if tokens else step_input._replace(token=int(lane.prompt.ids[-1])),
             )
-            for lane in sample.lanes
+            for lane in self.sample.lanes
         ]
 
-    def take(self, result: list[float]) -> bool:
-        """Whether this step completes the request."""
+    def take_result(self, result: list[float]) -> bool:
+        """Records the result of the oldest pending step, and returns whether that completes the request."""
         sample = self.sample
-        if sample.stretch is not self:
+        if sample.decoding is not self:  # The request ended a step earlier, so this result is dropped.
             return False
         self._results.fromlist(result)
-        sample.tokens, sample.positions, self._unread = sample.tokens + 1, sample.positions + 1, self._unread - 1
-        if int(result[0]) in self._request.ends or not (self._unread or self.upcoming):
-            sample.stretch = None
-        return sample.stretch is None
+        self._pending_steps -= 1
+        sample.tokens += 1
+        sample.positions += 1
+        has_more_steps = self._pending_steps or self.next_input
+        if int(result[0]) in self._request.stop_tokens or not has_more_steps:
+            sample.decoding = None
+        return sample.decoding is None
 
     def draws(self) -> Draws:
-        return as_draws(torch.frombuffer(self._results, dtype=torch.float64).view(self.sample.tokens - self._start, -1))
+        steps = self.sample.tokens - self._tokens_before
+        return as_draws(torch.frombuffer(self._results, dtype=torch.float64).view(steps, -1))

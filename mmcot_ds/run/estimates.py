@@ -11,10 +11,10 @@ from mmcot_ds.experience.metrics import Metrics
 from mmcot_ds.objectives.outcome import Outcome, is_correct
 
 # A partial sum: the group that it belongs to, the sum itself, and the number of values in the sum.
-Part = tuple[int, float, int]
+PartialSum = tuple[int, float, int]
 
 
-def mean_and_error(parts: Iterable[Part]) -> tuple[float | None, float | None]:
+def mean_and_error(parts: Iterable[PartialSum]) -> tuple[float | None, float | None]:
     """Returns the mean of all the values, and its standard error clustered by group.
 
     The mean is None if there are no values, and the error is None if there are fewer than two groups.
@@ -51,7 +51,7 @@ def accuracy_metrics(outcomes: Sequence[Outcome], threshold: float, samples: int
         if sample_is_correct is not None:
             correct_by_group[outcome.group].append(sample_is_correct)
 
-    parts: dict[str, list[Part]] = {
+    parts: dict[str, list[PartialSum]] = {
         "reward": [(outcome.group, outcome.reward, 1) for outcome in outcomes if outcome.reward is not None],
         "accuracy": [(group, sum(correct), len(correct)) for group, correct in correct_by_group.items()],
     }

@@ -1,6 +1,6 @@
-"""Everything that can be read and checked before weights load."""
+"""Prepares a job, which means reading and checking everything that can be before any weights are loaded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,82 +14,90 @@ from mmcot_ds.data.cache import Contents
 from mmcot_ds.data.privileged import has_default_context
 from mmcot_ds.data.rows import Row, read_rows
 from mmcot_ds.experience.split import Split
-from mmcot_ds.media.image_processor import Picture
-from mmcot_ds.media.sequence_format import TokenProtocol
-from mmcot_ds.models.info import ModelSource, check_teacher, open_model
+from mmcot_ds.layers.visual_inputs import InputImage
+from mmcot_ds.media.medium import Medium
+from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.models.opening import check_teacher, open_model
 from mmcot_ds.parallel.zero_config import check_ordered_sum, resolve_ds_config
 from mmcot_ds.rewards.functions import load_rewards
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    config: Config  # with the settings that depend on the device decided
-    student: ModelSource
-    teacher: ModelSource | None  # where it is another model
+    """A config with its models and data, all checked against one another."""
+
+    config: Config  # with the settings that depend on the device filled in
+    student: ModelInfo
+    teacher: ModelInfo | None  # set only if `teacher.path` names another model
     train: Split
     eval: Split | None
-    ds_config: dict[str, Any] | None
+    ds_config: dict[str, Any] | None  # what DeepSpeed is given, or None under FSDP2
 
     @cached_property
-    def protocol(self) -> TokenProtocol:
-        return replace(self.student.protocol, gallery=self._picture)
+    def medium(self) -> Medium:
+        """The student's medium, which finds the images of prompts in this job's data."""
+        return self.student.medium.with_images(self._find_image)
 
-    def _picture(self, key: str) -> Picture:
-        return (self.train if key in self.train.packed or self.eval is None else self.eval).packed.picture(key)
+    def _find_image(self, key: str) -> InputImage:
+        split = self.train if self.eval is None or self.train.packed.has_image(key) else self.eval
+        return split.packed.image(key)
 
 
 def prepare_job(config: Config, device: torch.device, world_size: int = 1, shares_gpu: bool = False) -> Job:
+    """Returns the job that trains with this config."""
     check_trainable(config)
-    config, supervised = _for_device(config, device), config.uses("sft")
+    config = _with_device_defaults(config, device)
     rewards = load_rewards(config.reward)
     train_rows = read_rows(config.data.train, "data.train", config.data)
     eval_rows = _held_out_rows(config)
     student, teacher = _open_models(config)
     ds_config = None
     if config.parallel.ds_config is not None:
-        ds_config = resolve_ds_config(config, student.width, student.largest_parameter, world_size, shares_gpu)
+        largest_parameter = student.spec.largest_parameter(student)
+        ds_config = resolve_ds_config(config, student.hidden_size, largest_parameter, world_size, shares_gpu)
         check_ordered_sum(config, ds_config, device.type)
-    contents = Contents(config.is_privileged, responses=supervised)
-    train = Split(train_rows, contents, [] if supervised else rewards, config, student, teacher)
+    is_sft = config.uses("sft")  # SFT uses its rewards only for evaluation.
+    contents = Contents(privileged=config.is_privileged, responses=is_sft)
+    train = Split(train_rows, contents, [] if is_sft else rewards, config, student, teacher)
     held_out = Split(eval_rows, Contents(), rewards, config, student, teacher) if eval_rows else None
-    return Job(config, student, teacher, train, held_out, ds_config)
+    return Job(config=config, student=student, teacher=teacher, train=train, eval=held_out, ds_config=ds_config)
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Job:
-    """A job of the held-out rows alone, with the privileged prompts that can be made of them."""
+    """Returns a job that has only the held-out rows, with privileged prompts if those can be made for them."""
     if not config.reward.functions:
         raise InputError("eval needs a reward to tell correct from wrong: set reward.functions, as in [final_number].")
-    config = _for_device(config, device)
+    config = _with_device_defaults(config, device)
     rewards = load_rewards(config.reward)
-    if not (rows := _held_out_rows(config)):
+    rows = _held_out_rows(config)
+    if not rows:
         raise InputError("eval needs held-out rows: set data.eval.")
     student, teacher = _open_models(config)
     privileged = config.teacher.template is not None or all(map(has_default_context, rows))
     held_out = Split(rows, Contents(privileged), rewards, config, student, teacher)
-    return Job(config, student, teacher, held_out, held_out, None)
+    return Job(config=config, student=student, teacher=teacher, train=held_out, eval=held_out, ds_config=None)
 
 
-def _for_device(config: Config, device: torch.device) -> Config:
-    dtype, tokens = ("bfloat16", 8192) if device.type == "cuda" else ("float32", 1024)
-    decided = {
-        "model.dtype": dtype if config.model.dtype == "auto" else config.model.dtype,
-        "trainer.microbatch_tokens": config.trainer.microbatch_tokens or tokens,
-    }
-    return override(config, decided)
+def _with_device_defaults(config: Config, device: torch.device) -> Config:
+    on_gpu = device.type == "cuda"
+    changes: dict[str, Any] = {}
+    if config.model.dtype == "auto":
+        changes["model.dtype"] = "bfloat16" if on_gpu else "float32"
+    if not config.trainer.microbatch_tokens:
+        changes["trainer.microbatch_tokens"] = 8192 if on_gpu else 1024
+    return override(config, changes)
 
 
 def _held_out_rows(config: Config) -> list[Row]:
-    return (
-        []
-        if config.data.eval is None
-        else read_rows(config.data.eval, "data.eval", config.data)[: config.eval.max_prompts]
-    )
+    if config.data.eval is None:
+        return []
+    return read_rows(config.data.eval, "data.eval", config.data)[: config.eval.max_prompts]
 
 
-def _open_models(config: Config) -> tuple[ModelSource, ModelSource | None]:
+def _open_models(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
     student = open_model(config.model.path, "model.path", config.model, config.rollout)
-    if config.rollout.max_images and student.drawing_identity is None:
-        raise InputError("rollout.max_images is above 0, and the model can't draw. Set model.codec.name.")
+    if config.rollout.max_images and not student.generates_images:
+        raise InputError("rollout.max_images is above 0, and the model can't generate images. Set model.codec.name.")
     if config.teacher.path is None:
         return student, None
     teacher = open_model(config.teacher.path, "teacher.path", config.model, config.rollout)

@@ -12,27 +12,36 @@ from mmcot_ds.run.job import Job
 
 @dataclass(frozen=True)
 class Models:
+    """The policies of a job, as they were loaded from their files."""
+
     student: Policy
-    teacher: Policy | None  # frozen: another model, or the initial weights. None if it follows the student.
-    reference: Policy | None  # the initial weights, where GRPO has a KL to them
-    fingerprints: dict[str, str | None]  # by the key that names each model
+    teacher: Policy | None  # a frozen teacher; None if there is no teacher, or if it follows the student's weights
+    reference: Policy | None  # the student's initial weights, if GRPO has a KL from them
+    fingerprints: dict[str, str | None]  # of the weights, by the setting that names each model
 
 
 def load_models(job: Job, device: torch.device, with_teacher: bool = False) -> Models:
-    """The initial weights always come from `model.path`, so that a resume can't move them."""
-    config, vocabulary = job.config, job.protocol.vocabulary
+    """Loads the models and runs the kernels' self-test. `with_teacher` loads a teacher even if no loss needs one."""
+    config = job.config
     student = load_student(job.student, config.model, config.run.seed, device)
     check_invariance(student.policy.shapes, student.policy.dtype, device)
     fingerprints: dict[str, str | None] = {"model.path": student.fingerprint, "teacher.path": None}
-    teaches = (with_teacher or config.uses("opd")) and job.teacher is None and config.teacher.weights == "initial"
-    anchors = config.uses("grpo") and config.grpo.kl_weight > 0
-    initial = None
-    if (teaches or anchors) and config.model.lora.rank:
-        initial = student.policy.without_adapters(device)
-    elif teaches or anchors:
-        initial = load_teacher(job.student, vocabulary, config.model, config.run.seed, device).policy
-    teacher = initial if teaches else None
+
+    needs_teacher = with_teacher or config.uses("opd")
+    teacher_is_initial = needs_teacher and job.teacher is None and config.teacher.weights == "initial"
+    needs_reference = config.uses("grpo") and config.grpo.kl_weight > 0
+    initial = _initial_student(job, student.policy, device) if teacher_is_initial or needs_reference else None
+    teacher = initial if teacher_is_initial else None
     if job.teacher is not None:
-        other = load_teacher(job.teacher, vocabulary, config.model, config.run.seed, device)
-        teacher, fingerprints["teacher.path"] = other.policy, other.fingerprint
-    return Models(student.policy, teacher, initial if anchors else None, fingerprints)
+        loaded = load_teacher(job.teacher, job.medium.format.vocabulary, config.model, config.run.seed, device)
+        teacher = loaded.policy
+        fingerprints["teacher.path"] = loaded.fingerprint
+    return Models(student.policy, teacher, initial if needs_reference else None, fingerprints)
+
+
+def _initial_student(job: Job, student: Policy, device: torch.device) -> Policy:
+    """Returns a frozen student. Its weights come from `model.path` and never from a checkpoint, even on a resume."""
+    config = job.config
+    if config.model.lora.rank:
+        return student.without_adapters(device)
+    return load_teacher(job.student, job.medium.format.vocabulary, config.model, config.run.seed, device).policy

@@ -19,7 +19,7 @@ if not import_module("torch").cuda.is_available():
     os.environ["DS_ACCELERATOR"] = "cpu"
     # DeepSpeed imports this module, and torch's inductor with it, when it first initialises ZeRO.
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    import_module("mmcot_ds.run.loop")
+    import_module("mmcot_ds.run.train")
     # transformers builds a table of every architecture's weight names when it first loads a model.
     import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 

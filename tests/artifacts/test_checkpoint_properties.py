@@ -94,7 +94,7 @@ def save(run, ranks):
 def test_a_checkpoint_loads_exactly_under_any_other_cut(tmp_path_factory, data, parameters):
     run = RunDirectory(tmp_path_factory.mktemp("run"))
     save(run, data.draw(cuts(parameters)))
-    checkpoint, damaged = checkpoints.latest_sound(run)
+    checkpoint, damaged = checkpoints.latest_intact(run)
     assert (checkpoint.update, damaged) == (UPDATE, [])
     for parameter in parameters:
         assert same_bytes(checkpoint.master(parameter.name), parameter.state["master"].view(parameter.shape))

@@ -157,8 +157,8 @@ def test_the_cost_of_the_ordered_sum_is_given_for_each_backend(measure_with):
 def test_decode_reports_its_smallest_speedup(measure_with):
     peer_ms = {("1.5B", 64): 40, ("1.5B", 256): 32, ("7B", 64): 12, ("7B", 256): 20}
 
-    def time_rollouts(spec, courses, settings):
-        assert courses == [[spec.new_tokens]] * spec.prompts
+    def time_rollouts(spec, plans, settings):
+        assert plans == [[spec.new_tokens]] * spec.prompts
         return {"full_step_ms": times_around(4)}
 
     def time_generate(spec):
@@ -170,17 +170,17 @@ def test_decode_reports_its_smallest_speedup(measure_with):
 
 
 def test_the_share_of_interleaved_is_its_throughput_over_that_of_plain_text(measure_with):
-    def time_rollouts(spec, courses, settings):
-        has_images = any(len(course) > 1 for course in courses)
+    def time_rollouts(spec, plans, settings):
+        has_images = any(len(plan) > 1 for plan in plans)
         return {"tokens_per_second": 600 if has_images else 800}
 
     assert measure_with("interleaved", time_rollouts=time_rollouts)["share"] == 0.75
 
 
 def test_the_perfect_split_balances_the_ranks_and_is_what_the_schedules_are_measured_against(measure_with):
-    def time_rollouts(spec, courses, settings):
+    def time_rollouts(spec, plans, settings):
         """A token takes one second. Static scheduling waits for the slower half, and dynamic shares the tokens."""
-        lengths = [length for (length,) in courses]
+        lengths = [length for (length,) in plans]
         half = len(lengths) // 2
         if settings["rollout.scheduling"] == "static":
             return {"seconds": times_around(max(sum(lengths[:half]), sum(lengths[half:])))}

@@ -20,8 +20,8 @@ from helpers import (
 )
 
 from mmcot_ds.cli import main
+from mmcot_ds.learner import learner
 from mmcot_ds.rollout.engine import RolloutEngine
-from mmcot_ds.run import trainer
 from tests.run.test_resume import files_of, flip_a_bit
 
 pytestmark = pytest.mark.ranks
@@ -93,7 +93,7 @@ def test_the_smoke_test_drives_every_sample_to_the_caps(tool, pictures, tmp_path
 
 
 def with_trouble_in_backward(trouble, words):
-    real = trainer.accumulate
+    real = learner.accumulate_gradients
 
     def accumulate(*arguments):
         if os.environ["RANK"] == "1":
@@ -102,7 +102,7 @@ def with_trouble_in_backward(trouble, words):
             torch.ones(2**29 if trouble == "large" else 2**46, dtype=torch.uint8, device=DEVICE)
         real(*arguments)
 
-    trainer.accumulate = accumulate
+    learner.accumulate_gradients = accumulate
     main(words)
 
 

@@ -18,7 +18,7 @@ from mmcot_ds.cli import main
 from mmcot_ds.commands.report import curves
 from mmcot_ds.commands.train.memory_estimate import estimate_memory
 from mmcot_ds.models import loading
-from mmcot_ds.models.families import Family
+from mmcot_ds.models.spec import ModelSpec
 from mmcot_ds.run.job import prepare_job
 
 MARKUP = "</small><script>document.title = 'ran'</script><b id=\"planted\">"
@@ -123,7 +123,7 @@ def test_a_long_curve_keeps_its_spike():
 
 
 def test_a_dry_run_shows_the_job_without_weights_or_a_folder(pictures, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Family, "load_network", None)
+    monkeypatch.setattr(ModelSpec, "load_network", None)
     settings = {"family": "drawer", "objective": "hybrid", "data__train": pictures / "pictures.jsonl"}
     main(
         [
@@ -141,6 +141,6 @@ def test_a_dry_run_shows_the_job_without_weights_or_a_folder(pictures, tmp_path,
 @pytest.mark.parametrize(("family", "lora"), [("llama", 0), ("drawer", 2), ("janus", 0), ("qwen3_vl", 3)])
 def test_the_estimate_counts_what_really_trains(configure, pictures, family, lora):
     job = prepare_job(configure(family=family, model__lora__rank=lora), torch.device("cpu"))
-    network, _ = loading.trainable_network(job.student, job.config.model, 0)
+    network = loading.load_trainable_network(job.student, job.config.model, 0).network
     trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
     assert estimate_memory(job, 4)["masters, moments and gradient"] == 4 * trained

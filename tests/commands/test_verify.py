@@ -23,9 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mmcot_ds import load_rollouts
 from mmcot_ds.cli import main
 from mmcot_ds.commands.verify import driver, workers
-from mmcot_ds.core.trajectory import digest
-from mmcot_ds.learner import scoring
-from mmcot_ds.media import script
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.experience.collector import choose_prompts
+from mmcot_ds.learner import learner, scoring
+from mmcot_ds.media import text_only
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rollout import engine
 from mmcot_ds.run import trainer
@@ -77,8 +78,8 @@ def test_every_mode_gives_the_bits_of_a_plain_process(
 
 
 def seeded_by_rank(*arguments):
-    real = script.uniforms
-    script.uniforms = lambda count, kind, seed, *rest: real(count, kind, seed + int(os.environ["RANK"]), *rest)
+    real = text_only.uniforms
+    text_only.uniforms = lambda count, kind, seed, *rest: real(count, kind, seed + int(os.environ["RANK"]), *rest)
     workers.run_case(*arguments)
 
 
@@ -96,13 +97,13 @@ def one_bit_flipped(*arguments):
 
 
 def mean_on_each_rank(*arguments):
-    real = trainer.accumulate
+    real = learner.accumulate_gradients
 
-    def accumulate(plan, rounds, *rest):
-        own = sum(outcome.actions["text"] for work in rounds for outcome in work.outcomes)
-        real(replace(plan, denominators={"grpo/all/text": own * int(os.environ["WORLD_SIZE"])}), rounds, *rest)
+    def accumulate(plan, micro_batches, *rest):
+        own = sum(outcome.actions["text"] for micro_batch in micro_batches for outcome in micro_batch.outcomes)
+        real(replace(plan, denominators={"grpo/all/text": own * int(os.environ["WORLD_SIZE"])}), micro_batches, *rest)
 
-    trainer.accumulate = accumulate
+    learner.accumulate_gradients = accumulate
     workers.run_case(*arguments)
 
 
@@ -221,18 +222,19 @@ def count_casts(config, file):
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device)
         subject = trainer.Trainer(job, load_models(job, context.device), context)
-        sampler, counts, steps = subject.sampler, [], []
+        weights = subject.rollout_weights
+        counts = []
+        steps = []
         masters = [shard.master for shard in subject.backend.shards()]
-        sampler.policy.model.layers[0].register_forward_hook(lambda *_: steps.append(1))
+        weights.policy.model.layers[0].register_forward_hook(lambda *_: steps.append(1))
         for weights_changed in (True, False, True):
             if weights_changed:
-                sampler.invalidate()
+                weights.invalidate()
             steps.clear()
             with WeightCasts(
-                lambda: {x.untyped_storage().data_ptr() for x in [*masters, *sampler.policy.parameters()]}
+                lambda: {x.untyped_storage().data_ptr() for x in [*masters, *weights.policy.parameters()]}
             ) as casts:
-                sampler.gather()
-                sampler.sample(trainer.training_batch(job, 1))
+                subject.sampler.sample(choose_prompts(job.train, job.config, 1))
             counts.append({"casts": casts.count, "forwards": len(steps), "parameters": len(masters)})
         file.write_text(json.dumps(counts))
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from strategies import tensors
 
 from mmcot_ds import FlowBlock, ImageBlock, TextBlock, Trajectory
-from mmcot_ds.core.trajectory import deserialize, serialize
+from mmcot_ds.core.serialization import deserialize, serialize
 
 sizes = st.integers(1, 5)
 

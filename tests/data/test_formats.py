@@ -216,5 +216,5 @@ def test_long_prompts_are_skipped_and_counted_only_by_choice(configure, tmp_path
         prepare_job(configure(**settings), DEVICE)
     assert "Skipping 3 of 7 rows as too long" in run_training(configure(data__long_prompts="skip", **settings))
     assert {sample.prompt_index for sample in load_rollouts(tmp_path / "run", 1)} == {0, 2, 4, 5}
-    with pytest.raises(InputError, match="So is every row"):
+    with pytest.raises(InputError, match="Every other row is too long as well"):
         prepare_job(configure(data__long_prompts="skip", data__max_prompt_tokens=1), DEVICE)

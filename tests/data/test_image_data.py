@@ -116,13 +116,13 @@ def test_every_way_to_name_an_image_gives_the_same_prompt(prepare, tmp_path, fam
         ({"image": "data:image/png;base64,@@"}, {}, "the image in the row can't be read"),
         ({"image": "https://127.0.0.1:9/a.png"}, {}, "is not fetched"),
         ({"image": 5}, {}, "an image must be a path, bytes or base64, not 5"),
-        ({"image": "a.png"}, {"family": "llama"}, "a.png' is in a prompt, and the model can't see"),
+        ({"image": "a.png"}, {"family": "llama"}, "a.png' is in a prompt, and the model can't read images"),
         ({"image": "thin.png"}, {"family": "qwen3_vl"}, "thin.png' is refused by the model's image processor"),
         ({"prompt": "<image><image>", "image": "a.png"}, {}, "has 2 place(s) for images, and the row names 1"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "and the row names 0"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, {}, "a part must be text or an image"),
         ({"prompt": "<|image_pad|>"}, {"family": "qwen3_vl"}, "has 1 of '<|image_pad|>' for 0 image(s)"),
-        ({"completion": [{"type": "image", "image": "a.png"}]}, SFT | {"family": "idefics3"}, "the model can't draw"),
+        ({"completion": [{"type": "image", "image": "a.png"}]}, SFT | {"family": "idefics3"}, "the model can't generate images"),
         ({"completion": [{"type": "image", "image": "a.png"}]}, SFT, "has 1 image(s). Raise rollout.max_images"),
         ({"completion": [{"type": "image"}]}, SFT, "must name its file"),
         ({"completion": "a<|draw|>"}, SFT, "the completion holds <|draw|>"),
@@ -156,13 +156,16 @@ def test_bad_settings(prepare, pictures, tmp_path):
     )
     other = write_tower_model(tmp_path / "other", "qwen2_5_vl")
     for changes, message in [
-        ({"family": "llama", "rollout__max_images": 1}, "the model can't draw"),
+        ({"family": "llama", "rollout__max_images": 1}, "the model can't generate images"),
         ({"family": "llama", "model__vision__train": True}, "model.vision.train=True doesn't apply"),
         ({"family": "qwen3_vl", "model__vision__split_images": False}, "split_images=False doesn't apply"),
         ({"family": "janus", "model__codec": CODEC}, "has a codec of its own"),
         ({"model__codec": CODEC | {"levels": 4}}, "model.codec differs"),
-        ({"objective": "opd"}, "the teacher must have the same"),
-        ({"family": "qwen3_vl", "objective": "opd", "teacher__path": blind}, "the teacher can't see them"),
+        ({"objective": "opd"}, "The student generates images with a codec, and the teacher generates no images"),
+        (
+            {"family": "qwen3_vl", "objective": "opd", "teacher__path": blind},
+            "the teacher is not a vision-language model",
+        ),
         ({"family": "qwen3_vl", "objective": "opd", "teacher__path": other}, "the student's architecture"),
         ({"data__cache_root": tmp_path / "a.png" / "cache"}, "Set data.cache_root"),
     ]:
@@ -252,7 +255,7 @@ def test_a_codec_of_the_users_own(prepare, tmp_path):
         job = prepare(
             {"prompt": "1", "image": "a.png"}, family="llama", model__codec__name=f"{tmp_path}/codec{size}.py:Corner"
         )
-        return job.protocol.gallery(*job.train.packed.prompt(0).images).codes
+        return job.medium.format.find_image(*job.train.packed.prompt(0).images).codes
 
     assert codes(256).tolist() == [list(Image.open(tmp_path / "a.png").getpixel((0, 0)))]
     with pytest.raises(InputError, match=r"must encode an image as \[1, 3\] integers below 2"):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import DEVICE, generate, plain_policy, random_prompts, write_jsonl, write_model
+from helpers import DEVICE, generate, plain_policy, random_prompts, text_medium, write_jsonl, write_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmcot_ds import InputError, load_config
@@ -13,7 +13,6 @@ from mmcot_ds.data.rows import Row
 from mmcot_ds.experience.routing import route
 from mmcot_ds.kernels import vocabulary
 from mmcot_ds.learner.scoring import Scorer
-from mmcot_ds.media.sequence_format import TokenProtocol
 from mmcot_ds.rewards.manager import Verdict
 from mmcot_ds.run.job import prepare_job
 
@@ -75,7 +74,8 @@ def test_a_sample_whose_judge_failed_is_not_ranked_below_its_group(assets):
     group = generate(plain_policy(assets / "llama")[0], random_prompts(3))
     failed = [Verdict("", {}, 1.5, "correct"), Verdict("", {}, 0.5, "no_verdict"), Verdict("", {}, 1.5, "correct")]
     other_task = [Verdict("", {}, reward, "no_verdict") for reward in (0, 1, 2)]
-    outcomes, _ = route([group, group], [failed, other_task], load_config(None, {"grpo.scale_by_std": False}))
+    config = load_config(None, {"grpo.scale_by_std": False})
+    outcomes = route([group, group], [failed, other_task], config, text_medium()).outcomes
     assert [outcome.advantage for outcome in outcomes] == [0, None, 0, -1, 0, 1]
 
 
@@ -99,11 +99,13 @@ def test_no_divergence_holds_tokens_times_vocabulary_and_chunks_change_nothing(t
         plain_policy(write_model(tmp_path / f"{i}", "llama", i, vocab_size=301)) for i in (0, 1)
     )
     trajectories = generate(student, random_prompts(5, 9), samples=6, stop_tokens=[])
-    scorer, found = Scorer(TokenProtocol(301, frozenset()), load_config(None, {"opd": opd}), DEVICE), {}
+    scorer, found = Scorer(text_medium(301), load_config(None, {"opd": opd}), DEVICE), {}
     for rows in (32, 1024):
         monkeypatch.setitem(vocabulary.CHUNK_ROWS, DEVICE.type, rows)
         with Widest() as widest:
-            losses = scorer.score(student, trajectories, scorer.lessons(teacher, trajectories[:7]))["text"].distillation
+            losses = scorer.score(student, trajectories, scorer.teacher_outputs(teacher, trajectories[:7]))[
+                "text"
+            ].distillation
             found[widest] = losses, *torch.autograd.grad(losses.sum(), student.model.norm.weight)
     (small, large), (chunked, whole) = found, found.values()
     assert (small.rows, large.rows >= 12 * 14) == (32, True)

@@ -26,7 +26,7 @@ from helpers import (
 from transformers import AutoTokenizer
 
 from mmcot_ds import Trajectory, load_rollouts
-from mmcot_ds.core.trajectory import digest
+from mmcot_ds.core.serialization import digest
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
@@ -224,10 +224,10 @@ def teacher_memory(config):
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         models = load_models(job, context.device)
         whole = {name: weight.clone() for name, weight in models.teacher.named_buffers()}
-        teacher = Trainer(job, models, context).teacher
+        teacher = Trainer(job, models, context).teachers.teacher
         with teacher.gathered() as policy:
             assert same_bytes(dict(policy.named_buffers()), whole)
-        kept = [*policy.buffers(), *(piece.values for piece in teacher._weights._pieces())]
+        kept = [*policy.buffers(), *(piece.values for piece in teacher._gatherer._pieces())]
         share = sum(x.untyped_storage().nbytes() for x in kept) / sum(x.nbytes for x in whole.values())
         (Path(config.run.output_dir).parent / f"share-{context.rank}").write_text(json.dumps(share))
 

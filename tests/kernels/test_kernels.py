@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, generate, plain_policy, random_prompts, relative_error, same_bytes, scorer
 
-from mmcot_ds.commands.verify.workers import wake_adapters
+from mmcot_ds.commands.verify.workers import randomise_adapters
 from mmcot_ds.kernels import ops
 from tests.kernels.checks import check_against
 
@@ -80,11 +80,11 @@ def test_a_model_samples_and_learns_on_tritons_kernels_as_on_the_cpus(assets, mo
 
     student, _ = plain_policy(assets / "qwen2", lora={"rank": rank, "alpha": 5})
     teacher, _ = plain_policy(assets / "teacher")
-    wake_adapters(student)
+    randomise_adapters(student)
 
     def run():
         samples = generate(student, random_prompts(5), samples=2, max_text_tokens=3)
-        scores = scorer().score(student, samples, scorer().lessons(teacher, samples))["text"]
+        scores = scorer().score(student, samples, scorer().teacher_outputs(teacher, samples))["text"]
         gradients = torch.autograd.grad((scores.log_probs + scores.distillation).sum(), list(student.parameters()))
         return {
             "tokens": torch.cat([sample.input_ids for sample in samples]),

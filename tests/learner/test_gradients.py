@@ -16,6 +16,7 @@ from helpers import (
     run_training,
     same_bytes,
     saved,
+    text_medium,
     verdicts_of,
     write_jsonl,
     write_model,
@@ -24,9 +25,11 @@ from reference import gradients, plain_model_at
 
 from mmcot_ds import TextBlock, Trajectory, load_rollouts, train
 from mmcot_ds.experience.routing import route
+from mmcot_ds.learner.learner import Learner
+from mmcot_ds.learner.measurements import Measurements
 from mmcot_ds.learner.micro_batches import assemble
 from mmcot_ds.learner.plan import StepPlan
-from mmcot_ds.learner.step import Tally, accumulate
+from mmcot_ds.learner.step import accumulate_gradients
 from mmcot_ds.objectives import components
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.rewards.manager import Verdict
@@ -127,16 +130,16 @@ def step_under_every_split(config):
     model = reference.stock_model(config.model.path)
     trajectories = uneven_trajectories(model)
     reference.grpo_loss(model, trajectories, REWARDS).backward()
-    outcomes, _ = route([trajectories], [[Verdict("", {}, reward, "invalid") for reward in REWARDS]], config)
+    verdicts = [Verdict("", {}, reward, "invalid") for reward in REWARDS]
+    outcomes = route([trajectories], [verdicts], config, text_medium()).outcomes
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         trainer = Trainer(job, load_models(job, context.device), context)
         for split in SPLITS:  # the last gives the ranks 3 and 1
-            plan = StepPlan(
-                {"grpo/all/text": sum(LENGTHS)}, [[outcomes[i] for i in batch] for batch in split], frozenset()
-            )
-            (rounds,) = assemble([plan.dealt_to(context.rank, 2)], trajectories, [], trainer.components)
-            accumulate(plan, rounds, trainer.components, trainer.scorer, trainer.backend, Tally(), 2)
+            planned = [[outcomes[i] for i in batch] for batch in split]
+            plan = StepPlan(components.build_components(config), {"grpo/all/text": sum(LENGTHS)}, planned, frozenset())
+            (rounds,) = assemble([plan.dealt_to(context.rank, 2)], trajectories, [], plan.components)
+            accumulate_gradients(plan, rounds, trainer.learner.scorer, trainer.backend, Measurements(), context)
             trainer.backend.step(0.0, plan.uses)
             shards, expected = trainer.backend.shards(), gradients(model)
             wanted = {s.name: expected[s.name].flatten()[s.start : s.start + len(s.master)] for s in shards}
@@ -198,17 +201,20 @@ def test_a_parameter_larger_than_the_default_bucket_is_reduced_like_the_others(c
 
 
 def train_with_a_nan_on_rank_1_in_update_2(config):
-    real_term, real_update, now = components.Grpo._term, Trainer.update, []
+    real_term = components.Grpo._term
+    real_learn = Learner.learn
+    now = []
 
-    def update(self, number, *rest):
-        now[:] = [number, self.context.rank]
-        return real_update(self, number, *rest)
+    def learn(self, batch):
+        now[:] = [batch.update, self.context.rank]
+        return real_learn(self, batch)
 
     def term(*arguments):
         found = real_term(*arguments)
         return components.Term(found.loss * (math.nan if now == [2, 1] else 1), found.statistics)
 
-    components.Grpo._term, Trainer.update = term, update
+    components.Grpo._term = term
+    Learner.learn = learn
     train(config)
 
 

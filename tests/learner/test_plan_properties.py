@@ -27,7 +27,7 @@ def batches(draw):
         for sample, (length, route) in enumerate(members):
             advantage = None if route == "no_verdict" else 1.0
             judged = outcome(group, sample, prompt_length, length, advantage, route)
-            outcomes.append(replace(judged, noised_tokens=draw(st.sampled_from([0, 0, 12]))))
+            outcomes.append(replace(judged, extra_tokens=draw(st.sampled_from([0, 0, 12]))))
     return outcomes
 
 
@@ -42,7 +42,7 @@ def keys(micro_batches):
 def packed_tokens(micro_batch):
     """Counts the distinct tokens of a micro-batch, in which a group shares all of its prompt but the last token."""
     shared = {(sample.group, position) for sample in micro_batch for position in range(sample.prompt_length - 1)}
-    return len(shared) + sum(sample.response_length + sample.noised_tokens for sample in micro_batch)
+    return len(shared) + sum(sample.response_length + sample.extra_tokens for sample in micro_batch)
 
 
 def naive_packing(outcomes, budget):

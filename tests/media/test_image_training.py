@@ -32,7 +32,8 @@ from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.cli import main
 from mmcot_ds.commands.verify import driver, workers
 from mmcot_ds.config.loader import override
-from mmcot_ds.core.trajectory import Prompt, digest
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.core.trajectory import Prompt
 from mmcot_ds.parallel import fsdp2
 from mmcot_ds.run.job import prepare_job
 from tests.models.test_image_models import Plain

@@ -12,13 +12,13 @@ from multimodal import CODEC, END, PLACEHOLDER, START, TOWERS, Stock, chosen, fi
 from PIL import Image
 
 from mmcot_ds import ImageBlock, TextBlock
-from mmcot_ds.core.trajectory import digest
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.experience.collector import choose_prompts
 from mmcot_ds.learner.scoring import Scorer
 from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
-from mmcot_ds.run.trainer import training_batch
 
 
 class Plain:
@@ -29,12 +29,12 @@ class Plain:
         self.config, self.policy = self.job.config, load_models(self.job, DEVICE).student.place(DEVICE)
 
     def sample(self, imposed=None, **changes):
-        batch = replace(training_batch(self.job, 1), imposed=imposed or {})
-        engine = RolloutEngine(self.policy, self.config.rollout.model_copy(update=changes), self.job.protocol, DEVICE)
+        batch = replace(choose_prompts(self.job.train, self.job.config, 1), imposed_codes=imposed or {})
+        engine = RolloutEngine(self.policy, self.config.rollout.model_copy(update=changes), self.job.medium, DEVICE)
         return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: t.key)
 
     def score(self, trajectories):
-        return Scorer(self.job.protocol, self.config, DEVICE).score(self.policy, trajectories)
+        return Scorer(self.job.medium, self.config, DEVICE).score(self.policy, trajectories)
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_slots_threads_and_packing_change_no_bit(plain, family, changes, dtype, 
             assert same_bytes(scores.factor_log_probs, scores.old_factor_log_probs)
 
 
-def test_the_protocol(plain):
+def test_the_sequence_format(plain):
     trajectories = plain("drawer", rollout__samples=24, **DRAWING).sample()
     assert set(Counter(len(t.images) for t in trajectories)) == {0, 1, 2, 3}
     assert {(t.stop_reason, t.valid) for t in trajectories if t.images} == {("eos", True), ("length", False)}
@@ -152,7 +152,7 @@ def test_janus_draws_and_decodes_the_image_that_transformers_generates(plain, pi
         do_sample=False, guidance_scale=5, pad_token_id=1, bos_token_id=39, max_length=40,
         generation_kwargs={"boi_token_id": START},
     )  # fmt: skip
-    codec, processor, drawn = ours.job.student.codec, image_processor("janus"), set()
+    codec, processor, drawn = ours.job.medium.format.codec, image_processor("janus"), set()
     for t in ours.sample():
         ids = torch.cat([t.prompt_ids, torch.tensor([START])])[None]
         tokens = stock.generate(ids, torch.ones_like(ids), generation_mode="image", generation_config=generation)

@@ -17,7 +17,7 @@ from helpers import (
 from safetensors.torch import load_file, save_file
 
 from mmcot_ds import InputError
-from mmcot_ds.models.info import open_model
+from mmcot_ds.models.opening import open_model
 
 ROTARY = {
     "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024},

@@ -6,18 +6,18 @@ import pytest
 import reference
 import torch
 import trl
-from helpers import DEVICE, VOCABULARY, generate, plain_policy, random_prompts, relative_error, write_model
+from helpers import DEVICE, VOCABULARY, generate, plain_policy, random_prompts, relative_error, text_medium, write_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from mmcot_ds import TextBlock, load_config
 from mmcot_ds.experience.routing import route
-from mmcot_ds.learner.micro_batches import assemble, consult
+from mmcot_ds.learner.measurements import Measurements
+from mmcot_ds.learner.micro_batches import ask_teachers, assemble
 from mmcot_ds.learner.plan import plan_step
 from mmcot_ds.learner.scoring import Scorer
-from mmcot_ds.learner.step import Tally, loss_of
-from mmcot_ds.learner.teachers import Whole
-from mmcot_ds.media.sequence_format import TokenProtocol
+from mmcot_ds.learner.step import micro_batch_loss
+from mmcot_ds.learner.teachers import FrozenTeacher, Teachers
 from mmcot_ds.objectives.components import build_components
 from mmcot_ds.rewards.manager import Verdict
 
@@ -42,15 +42,21 @@ def batch(assets):
 
 def ours(assets, other, batch, settings):
     config = load_config(None, {"rollout.max_text_tokens": 14} | settings)
-    policy, frozen = plain_policy(assets / "llama")[0], Whole(plain_policy(other)[0])
+    policy, _ = plain_policy(assets / "llama")
+    frozen = FrozenTeacher(plain_policy(other)[0])
     verdicts = [[Verdict("", {}, reward, "correct") for reward in group] for group in REWARDS]
-    outcomes, _ = route([batch[:4], batch[4:]], verdicts, config)
-    components, scorer = build_components(config), Scorer(TokenProtocol(VOCABULARY, frozenset()), config, DEVICE)
-    plan = plan_step(outcomes, components, budget=40)
-    (works,) = assemble([plan.micro_batches], batch, [], components)
-    consult([works], frozen, frozen, scorer)
-    scores = [scorer.score(policy, w.trajectories, w.lessons, w.reference) for w in works]
-    loss = sum(loss_of(s, work, plan, components, Tally()) for s, work in zip(scores, works, strict=True))
+    outcomes = route([batch[:4], batch[4:]], verdicts, config, text_medium()).outcomes
+    components = build_components(config)
+    scorer = Scorer(text_medium(VOCABULARY), config, DEVICE)
+    plan = plan_step(outcomes, components, token_budget=40)
+    (micro_batches,) = assemble([plan.micro_batches], batch, [], components)
+    ask_teachers(micro_batches, Teachers(frozen, frozen), scorer)
+    loss = 0
+    for micro_batch in micro_batches:
+        scores = scorer.score(
+            policy, micro_batch.trajectories, micro_batch.teacher_outputs, micro_batch.reference_outputs
+        )
+        loss = loss + micro_batch_loss(scores, micro_batch, plan, Measurements())
     loss.backward()
     return loss, reference.gradients(policy)
 

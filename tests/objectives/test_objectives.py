@@ -13,7 +13,7 @@ from mmcot_ds import load_config
 from mmcot_ds.config.schema import GrpoConfig, OpdConfig, TrainerConfig
 from mmcot_ds.kernels.distribution import Table
 from mmcot_ds.learner.lr_schedule import learning_rate
-from mmcot_ds.learner.plan import plan_step, plan_steps, split, tokens
+from mmcot_ds.learner.plan import into_micro_batches, packed_tokens, plan_step, plan_steps
 from mmcot_ds.objectives.components import build_components, denominator
 from mmcot_ds.objectives.grpo import group_advantages, policy_loss, reference_kl
 from mmcot_ds.objectives.opd import distillation_loss
@@ -122,11 +122,11 @@ def test_the_tail_keeps_its_digits_where_the_student_is_certain(divergence):
 
 
 ROUTED = [
-    outcome(length=1, route="wrong", teaching="privileged"),
+    outcome(length=1, route="wrong", teacher_prompt="privileged"),
     outcome(length=10, route="correct"),
     outcome(length=100, route="invalid"),
     outcome(length=1000, route="no_verdict", advantage=None),
-    outcome(length=10000, route="wrong", teaching=None),
+    outcome(length=10000, route="wrong", teacher_prompt=None),
 ]
 
 
@@ -180,9 +180,9 @@ def test_a_plan_holds_each_judged_trajectory_once_within_the_budget(seed):
             length, advantage = rng.randint(1, 70), rng.choice([None, 0.0, 1.0])
             outcomes.append(outcome(group, sample, prompt, length, advantage))
     judged = [o for o in outcomes if o.advantage is not None]
-    plan = plan_step(outcomes, build_components(load_config()), budget=100)
+    plan = plan_step(outcomes, build_components(load_config()), token_budget=100)
     assert plan.denominators == {"grpo/all/text": sum(o.response_length for o in judged)}
-    assert all(tokens(batch) <= 100 or len(batch) == 1 for batch in plan.micro_batches)
+    assert all(packed_tokens(batch) <= 100 or len(batch) == 1 for batch in plan.micro_batches)
     for world_size in (1, 2, 3, 50):
         dealt = [plan.dealt_to(rank, world_size) for rank in range(world_size)]
         assert len({len(rounds) for rounds in dealt}) == 1
@@ -206,12 +206,14 @@ def test_schedules(schedule, rates):
 def test_a_piece_goes_to_the_first_micro_batch_with_room(seed):
     chance, expected = random.Random(seed), []
     outcomes = [outcome(group, prompt=1, length=chance.randint(1, 60)) for group in range(200)]
-    for piece in sorted(outcomes, key=lambda each: each.cost, reverse=True):
-        if roomy := [batch for batch in expected if sum(each.cost for each in batch) + piece.cost <= 50]:
+    for piece in sorted(outcomes, key=lambda each: each.training_tokens, reverse=True):
+        if roomy := [
+            batch for batch in expected if sum(each.training_tokens for each in batch) + piece.training_tokens <= 50
+        ]:
             roomy[0].append(piece)
         else:
             expected.append([piece])
-    assert split(outcomes, 50) == sorted(expected, key=tokens, reverse=True)
+    assert into_micro_batches(outcomes, 50) == sorted(expected, key=packed_tokens, reverse=True)
 
 
 def test_the_standard_error_counts_prompts_rather_than_samples():

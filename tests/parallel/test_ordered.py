@@ -31,8 +31,7 @@ from mmcot_ds import InputError, train
 from mmcot_ds.commands.verify import driver, history
 from mmcot_ds.config.loader import override
 from mmcot_ds.models.policy import Policy
-from mmcot_ds.parallel import ordered
-from mmcot_ds.parallel import shard_invariant as cut_free
+from mmcot_ds.parallel import ordered, shard_invariant
 from mmcot_ds.parallel.fsdp2 import Fsdp2Backend
 from mmcot_ds.parallel.zero_config import check_ordered_sum, resolve_ds_config
 from tests.commands.test_verify import verify
@@ -220,7 +219,7 @@ def norm_on_ranks(tensors, *cuts):
                 heard[rank] = value
                 return list(heard.values())
 
-            norm = cut_free.exact_norm(part, share)
+            norm = shard_invariant.exact_norm(part, share)
     return norm
 
 
@@ -252,9 +251,9 @@ def test_the_optimizer_is_adamw_wherever_it_is_cut():
             optimizer.step()
         return torch.cat(parts).detach()
 
-    whole = run(cut_free.ShardInvariantAdamW, torch.float32)
+    whole = run(shard_invariant.ShardInvariantAdamW, torch.float32)
     assert relative_error(whole - start, run(torch.optim.AdamW, torch.float64) - start) < 1e-5
-    assert same_bytes(run(cut_free.ShardInvariantAdamW, torch.float32, 0, 1, 7, 130, 299_998), whole)
+    assert same_bytes(run(shard_invariant.ShardInvariantAdamW, torch.float32, 0, 1, 7, 130, 299_998), whole)
 
 
 @pytest.mark.ranks

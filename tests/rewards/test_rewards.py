@@ -4,11 +4,11 @@ import threading
 import pytest
 import torch
 from helpers import TOKENS
-from transformers import AutoTokenizer
 
 from mmcot_ds import InputError, TextBlock, Trajectory
 from mmcot_ds.config.schema import RewardConfig
 from mmcot_ds.data.rows import Row
+from mmcot_ds.models.opening import open_model
 from mmcot_ds.rewards import builtin
 from mmcot_ds.rewards.functions import load_rewards
 from mmcot_ds.rewards.manager import RewardManager
@@ -65,9 +65,9 @@ def judge(assets, tmp_path):
         config = RewardConfig(functions=[f.format(file=tmp_path / "mine.py") for f in functions], **settings)
         rewards = load_rewards(config)
         groups = [[sample(row, "2"), sample(row, "3")] for row in range(len(rows))]
-        return RewardManager(
-            rewards, AutoTokenizer.from_pretrained(assets / "llama"), rows, threshold, None, config
-        ).judge(groups)
+        return RewardManager(rewards, open_model(str(assets / "llama"), "model.path"), rows, config, threshold).judge(
+            groups
+        )
 
     return run
 

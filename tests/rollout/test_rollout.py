@@ -9,10 +9,11 @@ from helpers import DEVICE, STOP_TOKENS, TOKENS, generate, plain_policy, random_
 
 from mmcot_ds import ImageBlock, TextBlock, Trajectory
 from mmcot_ds.config.schema import GrpoConfig, RolloutConfig
-from mmcot_ds.core.trajectory import Prompt, deserialize, digest, serialize
-from mmcot_ds.experience.exchange import into_groups
+from mmcot_ds.core.serialization import deserialize, digest, serialize
+from mmcot_ds.core.trajectory import Prompt
+from mmcot_ds.experience.sampler import into_groups
 from mmcot_ds.objectives.grpo import policy_loss
-from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutBatch, RolloutEngine
+from mmcot_ds.rollout.engine import STEPS_AHEAD, PromptBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import DynamicSchedule, StaticSchedule
 
 PROMPTS = random_prompts(1, 5, 60, 64, 65, 130)
@@ -49,9 +50,9 @@ def test_a_step_that_starts_before_the_last_is_read_changes_no_bit(assets, monke
 
 def test_an_engine_that_is_reused_and_grows_gives_what_a_fresh_one_does(assets):
     policy, source = plain_policy(assets / "llama")
-    engine = RolloutEngine(policy, RolloutConfig(max_text_tokens=14, slots=5), source.protocol, DEVICE)
+    engine = RolloutEngine(policy, RolloutConfig(max_text_tokens=14, slots=5), source.medium, DEVICE)
     for prompts in (PROMPTS[:1], PROMPTS, PROMPTS[1:3]):
-        batch = RolloutBatch(list(range(len(prompts))), list(map(Prompt, prompts)), 3, ("train", 0, 1))
+        batch = PromptBatch(list(range(len(prompts))), list(map(Prompt, prompts)), 3, ("train", 0, 1))
         found = engine.generate(batch, StaticSchedule(len(batch), 0, 1))
         assert sorted(digests(found)) == sorted(digests(generate(policy, prompts)))
 
@@ -93,7 +94,7 @@ def test_head_rows_without_a_token_are_masked_alike_in_sampling_and_scoring(asse
 
 def test_either_eos_ends_a_sequence_and_gets_gradient_though_one_is_also_the_pad(assets):
     policy, source = plain_policy(assets / "qwen2")
-    assert source.protocol.stop_tokens == set(STOP_TOKENS)
+    assert source.medium.format.stop_tokens == set(STOP_TOKENS)
     trajectories = generate(policy, PROMPTS, samples=8)
     assert {t.stop_reason for t in trajectories} == {"eos", "length"}
     for trajectory in trajectories:
@@ -115,7 +116,7 @@ def test_a_split_that_the_tokenizer_would_never_make_reaches_student_and_teacher
     assert source.tokenizer.encode(source.tokenizer.decode(ids), add_special_tokens=False) != ids
     sent = Trajectory(0, 0, 0, PROMPTS[1], (TextBlock(torch.tensor(ids), torch.zeros(3)),), "length")
     arrived = deserialize(serialize([sent]))
-    scores = scorer().score(student, arrived, scorer().lessons(teacher, arrived))["text"]
+    scores = scorer().score(student, arrived, scorer().teacher_outputs(teacher, arrived))["text"]
     stock, stock_teacher = reference.stock_model(assets / "llama"), reference.stock_model(assets / "teacher")
     assert scores.log_probs.tolist() == pytest.approx(reference.log_probs(stock, sent).tolist(), abs=1e-5)
     assert scores.divergences.mean().item() == pytest.approx(

@@ -73,7 +73,7 @@ def test_distillation_holds_no_logits_for_each_token(tmp_path):
         response = TextBlock(*random_prompts(length, vocabulary=VOCABULARY), torch.zeros(length))
         batch = [Trajectory(0, 0, 0, torch.tensor([3]), (response,), "length")]
         torch.cuda.reset_peak_memory_stats()
-        scoring.score(student, batch, scoring.lessons(teacher, batch))["text"].distillation.sum().backward()
+        scoring.score(student, batch, scoring.teacher_outputs(teacher, batch))["text"].distillation.sum().backward()
         peaks.append(torch.cuda.max_memory_allocated())
     print("peak GiB with 2,048 and 20,480 tokens:", [peak / 2**30 for peak in peaks])
     assert peaks[1] - peaks[0] < 0.05 * (20480 - 2048) * VOCABULARY

@@ -25,8 +25,8 @@ from helpers import (
 from mmcot_ds import load_config, load_rollouts, toy, train
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
-from mmcot_ds.core.trajectory import digest
-from mmcot_ds.models.families import Family
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.models.spec import ModelSpec
 from mmcot_ds.parallel.context import join_ranks
 
 pytestmark = pytest.mark.ranks
@@ -150,7 +150,7 @@ def test_our_launcher_passes_a_signal_on(assets, tmp_path):
 
 
 def train_without_loading_weights(config):
-    Family.load_network = None
+    ModelSpec.load_network = None
     train(config)
 
 

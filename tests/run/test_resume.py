@@ -33,10 +33,11 @@ from mmcot_ds import load_config, train
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.experience.collector import Collector
+from mmcot_ds.learner.learner import Learner
 from mmcot_ds.parallel import fsdp2, zero
 from mmcot_ds.rewards.manager import RewardManager
-from mmcot_ds.rollout.model_runner import Decoder
-from mmcot_ds.run.trainer import Trainer
+from mmcot_ds.rollout.model_runner import ModelRunner
 
 pytestmark = pytest.mark.ranks
 
@@ -52,15 +53,15 @@ def files_of(run):
 
 
 def crash_in_update_4(config):
-    real = Trainer.update
+    real = Learner.learn
 
-    def update(self, number, *rest):
-        result = real(self, number, *rest)
-        if number == 4:
+    def learn(self, batch):
+        result = real(self, batch)
+        if batch.update == 4:
             raise OSError("planted crash")
         return result
 
-    Trainer.update = update
+    Learner.learn = learn
     train(config)
 
 
@@ -89,7 +90,7 @@ def test_the_same_command_after_a_crash_ends_with_the_bits_of_an_unbroken_run(co
 
 
 PLACES = {
-    "rollout": [(Decoder, "step")],
+    "rollout": [(ModelRunner, "step")],
     "judging": [(RewardManager, "_arguments")],
     "backward": [(fsdp2.Fsdp2Backend, "backward"), (zero.ZeroBackend, "backward")],
     "save": [(checkpoints, "save_file")],
@@ -98,11 +99,12 @@ PLACES = {
 
 def train_with_signal(number, place, at_update, victims, config):
     """After some call in that place, each victim sends itself the signal. A file being saved is left half written."""
-    now, real_update = [0, 0], Trainer.update
+    now = [0, 0]  # the update, and the calls in it so far
+    real_collect = Collector.collect
 
-    def update(self, update, *rest):
+    def collect(self, update):
         now[:] = [update, 0]
-        return real_update(self, update, *rest)
+        return real_collect(self, update)
 
     def trap(real):
         def call(*arguments):
@@ -116,7 +118,7 @@ def train_with_signal(number, place, at_update, victims, config):
 
         return call
 
-    Trainer.update = update
+    Collector.collect = collect
     for owner, name in PLACES[place]:
         setattr(owner, name, trap(getattr(owner, name)))
     train(config)
@@ -198,14 +200,14 @@ def test_rollouts_and_verdicts_from_the_same_weights_are_reused(configure, tmp_p
 
 
 def save_what_was_loaded(folder, config):
-    real = Trainer.update
+    real = Learner.learn
 
-    def update(self, number, *rest):
-        if number == 2:
-            checkpoints.save(RunDirectory(folder), 1, self.backend.shards(), self.averages, 1, self.context)
-        return real(self, number, *rest)
+    def learn(self, batch):
+        if batch.update == 2:
+            checkpoints.save(RunDirectory(folder), 1, self.backend.shards(), self.teachers.state, 1, self.context)
+        return real(self, batch)
 
-    Trainer.update = update
+    Learner.learn = learn
     train(config)
 
 

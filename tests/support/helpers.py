@@ -16,9 +16,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from mmcot_ds import load_config, load_rollouts, train
 from mmcot_ds.artifacts import checkpoints
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.core.trajectory import Prompt, digest
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.core.trajectory import Prompt
 from mmcot_ds.learner.scoring import Scorer
-from mmcot_ds.media.sequence_format import TokenProtocol
+from mmcot_ds.media.sequence_format import SequenceFormat
+from mmcot_ds.media.text_only import TextOnly
 from mmcot_ds.run.launcher import launch
 
 ROOT = Path(__file__).parents[2]
@@ -226,35 +228,50 @@ def relative_error(actual, expected):
 def plain_policy(path, dtype="float32", **model):
     """A policy on no backend, with its source."""
     from mmcot_ds.config.schema import ModelConfig
-    from mmcot_ds.models.info import open_model
     from mmcot_ds.models.loading import load_student
+    from mmcot_ds.models.opening import open_model
 
     source = open_model(str(path), "model.path")
     policy = load_student(source, ModelConfig(path=str(path), dtype=dtype, **model), 0, DEVICE).policy
     return policy.place(DEVICE), source
 
 
+def text_medium(vocabulary=VOCABULARY, stop_tokens=()):
+    return TextOnly(SequenceFormat(vocabulary, frozenset(stop_tokens)))
+
+
 def scorer(vocabulary=VOCABULARY, temperature=1.0):
-    return Scorer(
-        TokenProtocol(vocabulary, frozenset()), load_config(None, {"rollout.temperature": temperature}), DEVICE
-    )
+    return Scorer(text_medium(vocabulary), load_config(None, {"rollout.temperature": temperature}), DEVICE)
 
 
-def outcome(group=0, sample=0, prompt=3, length=5, advantage=1.0, route="correct", teaching="plain", reward=1.0):
+def outcome(group=0, sample=0, prompt=3, length=5, advantage=1.0, route="correct", teacher_prompt="plain", reward=1.0):
     from mmcot_ds.objectives.outcome import Outcome
 
-    actions, rewards = {"text": length, "image": 0}, {"first": reward}
-    return Outcome(group, sample, prompt, length, actions, 0, 0, "eos", rewards, reward, advantage, route, teaching)
+    return Outcome(
+        group=group,
+        sample=sample,
+        prompt_length=prompt,
+        response_length=length,
+        actions={"text": length, "image": 0},
+        prompt_images=0,
+        generated_images=0,
+        stop_reason="eos",
+        rewards={"first": reward},
+        reward=reward,
+        advantage=advantage,
+        route=route,
+        teacher_prompt=teacher_prompt,
+    )
 
 
 def generate(policy, prompts, samples=3, seed=0, stop_tokens=STOP_TOKENS, **rollout):
     from mmcot_ds.config.schema import RolloutConfig
-    from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
+    from mmcot_ds.rollout.engine import PromptBatch, RolloutEngine
     from mmcot_ds.rollout.scheduling import StaticSchedule
 
-    protocol = TokenProtocol(policy.shapes.vocabulary, frozenset(stop_tokens))
-    engine = RolloutEngine(policy, RolloutConfig(**{"max_text_tokens": 14} | rollout), protocol, DEVICE)
-    batch = RolloutBatch(list(range(len(prompts))), list(map(Prompt, prompts)), samples, ("train", seed, 1))
+    medium = text_medium(policy.shapes.vocabulary, stop_tokens)
+    engine = RolloutEngine(policy, RolloutConfig(**{"max_text_tokens": 14} | rollout), medium, DEVICE)
+    batch = PromptBatch(list(range(len(prompts))), list(map(Prompt, prompts)), samples, ("train", seed, 1))
     return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: (t.group, t.sample))
 
 

@@ -126,14 +126,14 @@ class PlainBagel:
         return torch.cat(texts), steps
 
 
-def prompt_blocks(prompt, protocol, device):
+def prompt_blocks(prompt, medium, device):
     """The VAE's output is taken from the trainer, since the original's outputs check that."""
     keys, blocks = iter(prompt.images), []
     for is_text, run in groupby(prompt.ids[:-1].tolist(), lambda token: token not in (OPEN, CLOSE, 4, 5)):
         if is_text:
             blocks.append(("text", list(run)))
         else:
-            picture = protocol.gallery(next(keys))
+            picture = medium.format.find_image(next(keys))
             image = picture.image().resize((32, 32), Image.Resampling.BICUBIC)
-            blocks += [("vae", protocol._prompt_latent(picture, device).cpu(), 0), ("vit", image)]
+            blocks += [("vae", medium.format.prompt_latent(picture, device).cpu(), 0), ("vit", image)]
     return blocks

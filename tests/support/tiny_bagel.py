@@ -11,12 +11,12 @@ from plain_bagel import END, OPEN
 from safetensors.torch import load_file, save_file
 
 from mmcot_ds.config.loader import override
-from mmcot_ds.media.flow.scoring import scorer_for
+from mmcot_ds.experience.collector import choose_prompts
+from mmcot_ds.learner.scoring import Scorer
 from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
-from mmcot_ds.run.trainer import training_batch
 
 SIZES = {"model__bagel__vae_sides": [16, 32], "model__bagel__vit_sides": [14, 28]}
 FLOW = {"height": 32, "width": 32, "timesteps": 5, "window_within": 4, "guidance_interval": [0.6, 1]}
@@ -65,11 +65,11 @@ class Plain:
     def sample(self, seed=0):
         self.job.__dict__["config"] = config = override(self.job.config, {"run.seed": seed})
         batch, engine = (
-            training_batch(self.job, 1),
-            RolloutEngine(self.policy, config.rollout, self.job.protocol, DEVICE),
+            choose_prompts(self.job.train, self.job.config, 1),
+            RolloutEngine(self.policy, config.rollout, self.job.medium, DEVICE),
         )
         return sorted(engine.generate(batch, StaticSchedule(len(batch), 0, 1)), key=lambda t: t.key)
 
     def gap(self, trajectories):
-        scores = scorer_for(self.job.protocol, self.job.config, DEVICE).score(self.policy, trajectories)
+        scores = Scorer(self.job.medium, self.job.config, DEVICE).score(self.policy, trajectories)
         return any(not same_bytes(each.factor_log_probs, each.old_factor_log_probs) for each in scores.values())

@@ -13,8 +13,8 @@ from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.log import show_log
 from mmcot_ds.parallel.context import join_ranks
-from mmcot_ds.run.loop import announcement
 from mmcot_ds.run.startup import start
+from mmcot_ds.run.train import announcement
 
 logger = logging.getLogger(__name__)
 

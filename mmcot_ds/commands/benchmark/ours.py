@@ -1,4 +1,4 @@
-"""Our side: whole updates through the trainer, and rollouts through the engine."""
+"""Our side of a benchmark, which times whole updates through the trainer, or rollouts through the engine alone."""
 
 import json
 import statistics
@@ -17,58 +17,75 @@ from mmcot_ds.commands.benchmark.inputs import WorkloadSpec
 from mmcot_ds.commands.benchmark.timing import Figures, now, spread
 from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config
+from mmcot_ds.experience.collector import choose_prompts
+from mmcot_ds.experience.metrics import sample_metrics
 from mmcot_ds.experience.sampler import sample_share
-from mmcot_ds.experience.stored_rollouts import RunLedger
-from mmcot_ds.media.script import Decode, Feed, Script
-from mmcot_ds.media.sequence_format import TokenProtocol
+from mmcot_ds.experience.stored_rollouts import Storage
+from mmcot_ds.media.script import Decode, Script, StepInput
+from mmcot_ds.media.sequence_format import SequenceFormat
 from mmcot_ds.models.loading import count_parameters
 from mmcot_ds.parallel.context import join_ranks
-from mmcot_ds.rollout.engine import RolloutBatch, RolloutEngine
-from mmcot_ds.rollout.model_runner import Decoder
-from mmcot_ds.rollout.sample import Sample
+from mmcot_ds.rollout.engine import PromptBatch, Replies, RolloutEngine
+from mmcot_ds.rollout.model_runner import ModelRunner
+from mmcot_ds.rollout.sample import RunningSample
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
+from mmcot_ds.run.recorder import store_divergences
 from mmcot_ds.run.startup import start
-from mmcot_ds.run.trainer import training_batch
 
-Course = Sequence[int]  # the lengths of a response's text blocks, with an image between each two
+ResponsePlan = Sequence[int]  # the lengths of a response's text blocks, with an image between each two
 
 
 def job_config(spec: WorkloadSpec, changes: Mapping[str, Any]) -> Config:
+    """Returns the config of a workload, with some settings changed."""
     settings = {
-        "model.path": str(spec.folder / spec.model), "model.dtype": spec.dtype, "data.train": str(spec.data),
-        "data.cache_root": str(spec.folder / "cache"), "rollout.prompts": spec.prompts, "rollout.samples": spec.samples,
-        "rollout.max_text_tokens": spec.new_tokens, "parallel.device": spec.device, "model.lora.rank": spec.lora_rank,
-    }  # fmt: skip
+        "model.path": str(spec.folder / spec.model),
+        "model.dtype": spec.dtype,
+        "model.lora.rank": spec.lora_rank,
+        "data.train": str(spec.data),
+        "data.cache_root": str(spec.folder / "cache"),
+        "rollout.prompts": spec.prompts,
+        "rollout.samples": spec.samples,
+        "rollout.max_text_tokens": spec.new_tokens,
+        "parallel.device": spec.device,
+    }
     if spec.teacher is not None:
         return load_config("opd", settings | {"teacher.path": str(spec.folder / spec.teacher)} | dict(changes))
     return load_config("grpo", settings | {"reward.functions": [f"{inputs.__file__}:varied"]} | dict(changes))
 
 
 def time_updates(spec: WorkloadSpec, zero_stage: int | None = None, ordered_sum: bool = False) -> Figures:
-    """As in a run, with its rollouts written to disk."""
-    folder = tempfile.mkdtemp(dir=spec.folder)
-    changes = {"run.output_dir": folder, "tracking.wandb": "disabled", "trainer.ordered_sum": ordered_sum}
+    """Times updates as a run does them, which includes writing their rollouts to disk."""
+    output = tempfile.mkdtemp(dir=spec.folder)
+    changes = {"run.output_dir": output, "tracking.wandb": "disabled", "trainer.ordered_sum": ordered_sum}
     if zero_stage is not None:
-        (file := spec.folder / "ds_config.json").write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
-        changes["parallel.ds_config"] = str(file)
-    config, rows = job_config(spec, changes), []
+        ds_config = spec.folder / "ds_config.json"
+        ds_config.write_text(json.dumps({"zero_optimization": {"stage": zero_stage}}))
+        changes["parallel.ds_config"] = str(ds_config)
+    config = job_config(spec, changes)
+    rows: list[Any] = []
     with join_ranks(config.parallel) as context, ExitStack() as cleanup:
-        begun = now(spec.device)
-        started = start(config, context, cleanup, phases := Phases(context))
-        start_seconds = now(spec.device) - begun
-        assert started.trainer is not None
+        phases = Phases(context)
+        began = now(spec.device)
+        started = start(config, context, cleanup, phases)
+        start_seconds = now(spec.device) - began
+        trainer = started.trainer
+        assert trainer is not None
+        collector = trainer.collector(Storage(started.run, started.provenance))
         for update in range(1, spec.repeats + 2):
-            begun = now(spec.device)
-            ledger = RunLedger(started.run, update, started.provenance, context, lambda: None)
-            metrics = started.trainer.update(update, ledger).metrics
-            rows.append(metrics | phases.take_times() | {"seconds": now(spec.device) - begun})
-    timed: list[Any] = rows[1:]
+            began = now(spec.device)
+            batch = collector.collect(update)
+            result = trainer.learner.learn(batch)
+            store_divergences(trainer, started.run, update, result)
+            metrics = result.metrics | sample_metrics(batch.outcomes, config)
+            rows.append(metrics | phases.take_times() | {"seconds": now(spec.device) - began})
+    timed = rows[1:]  # The first update is the warm-up.
+    phase_keys = [key for key in timed[0] if key.startswith("time/")]
     return {
         "seconds": spread([row["seconds"] for row in timed]),
         "start_seconds": start_seconds,
         "ordered_sum": started.job.config.trainer.ordered_sum,
-        "phases": {k[5:]: statistics.median(row[k] for row in timed) for k in timed[0] if k.startswith("time/")},
+        "phases": {key.removeprefix("time/"): statistics.median(row[key] for row in timed) for key in phase_keys},
         "mean_length": statistics.fmean(row["completions/mean_length"] for row in timed),
         "trained_parameters": count_parameters(started.job.student, config.model)[0],
         "logprob_gap": max(row["logprob_gap"] or 0 for row in rows),
@@ -76,75 +93,84 @@ def time_updates(spec: WorkloadSpec, zero_stage: int | None = None, ordered_sum:
     }
 
 
-def _cut(feeds: Iterator[Feed], length: int, due: int) -> Iterator[Feed]:
-    yield from islice(feeds, length - 1)
-    yield next(feeds)._replace(due=due)
+def _ending_with(step_inputs: Iterator[StepInput], length: int, last_token: int) -> Iterator[StepInput]:
+    yield from islice(step_inputs, length - 1)
+    yield next(step_inputs)._replace(forced_token=last_token)
 
 
-def _steered(script: Script, course: Course, protocol: TokenProtocol) -> Script:
-    """Gives each text block its planned length, and replaces its last token after that was paid for."""
-    stop, begin = min(protocol.stop_tokens), protocol.drawing.begin if protocol.drawing else -1
+def _following_plan(script: Script, plan: ResponsePlan, sequence_format: SequenceFormat) -> Script:
+    """Gives each text block its planned length. Its last token is drawn as usual, and then replaced."""
     request = next(script)
-    for number, length in enumerate(course, 1):
+    for number, length in enumerate(plan, 1):
         assert isinstance(request, Decode)
-        draws = yield Decode(_cut(request.feeds, length, begin if number < len(course) else stop))
+        opens_image = number < len(plan)
+        last_token = sequence_format.generated_image_ids[0] if opens_image else min(sequence_format.stop_tokens)
+        draws = yield Decode(_ending_with(request.inputs, length, last_token))
         try:
-            image = script.send(draws)
+            image_request = script.send(draws)
         except StopIteration as end:
             return end.value
-        request = script.send((yield image))
-    raise AssertionError("the response outlasted its course")
+        request = script.send((yield image_request))
+    raise AssertionError("The response went on beyond its plan.")
 
 
-class _Step(NamedTuple):
+class _TimedStep(NamedTuple):
     end: float
-    running: int  # sequences
-    draws: int  # that were kept
+    running: int  # how many samples were in the engine
+    draws: int  # how many of its draws were kept
 
 
-class _Engine(RolloutEngine):
-    """Follows planned courses, and takes note of each decode step as its draws arrive."""
+class _PlannedEngine(RolloutEngine):
+    """Makes responses follow their plans, and notes the time at which the draws of each decode step arrive."""
 
-    courses: Sequence[Course]
-    steps: list[_Step]
+    plans: Sequence[ResponsePlan]
+    steps: list[_TimedStep]
 
-    def script(self, batch: RolloutBatch, group: int, sample: int) -> Script:
-        course = self.courses[group * batch.samples + sample]
-        return _steered(super().script(batch, group, sample), course, self._protocol)
+    def script(self, batch: PromptBatch, group: int, sample: int) -> Script:
+        plan = self.plans[group * batch.samples + sample]
+        return _following_plan(super().script(batch, group, sample), plan, self._medium.format)
 
-    def serve(self, decoder: Decoder, running: Sequence[Sample]) -> list[tuple[Sample, Any]]:
-        before = sum(sample.tokens for sample in running)
-        replies = super().serve(decoder, running)
-        if draws := sum(sample.tokens for sample in running) - before:
-            self.steps.append(_Step(time.perf_counter(), len(running), draws))
+    def serve(self, runner: ModelRunner, running: Sequence[RunningSample]) -> Replies:
+        tokens_before = sum(sample.tokens for sample in running)
+        replies = super().serve(runner, running)
+        draws = sum(sample.tokens for sample in running) - tokens_before
+        if draws:
+            self.steps.append(_TimedStep(time.perf_counter(), len(running), draws))
         return replies
 
 
 @torch.no_grad()
-def time_rollouts(spec: WorkloadSpec, courses: Sequence[Course], changes: Mapping[str, Any]) -> Figures | None:
-    """Full steps include the prompts that were admitted since the step before."""
-    config, seconds, steps, rates, sequences = job_config(spec, changes), [], [], [], []
+def time_rollouts(spec: WorkloadSpec, plans: Sequence[ResponsePlan], changes: Mapping[str, Any]) -> Figures | None:
+    """Times rollouts, and returns the figures on the main rank.
+
+    A full step is a decode step with every slot in use. Its time includes any prompts that were admitted before it.
+    """
+    config = job_config(spec, changes)
+    seconds = []
+    step_seconds = []
+    rates = []
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size)
         policy = load_models(job, context.device).student.place(context.device)
-        engine = _Engine(policy, config.rollout, job.protocol, context.device)
+        engine = _PlannedEngine(policy, config.rollout, job.medium, context.device)
+        engine.plans = plans
         for update in range(1, spec.repeats + 2):
-            engine.courses, engine.steps = courses, []
+            engine.steps = []
             context.barrier()
-            begun = now(spec.device)
-            produced = sample_share(engine, config.rollout, context, training_batch(job, update))
-            seconds.append(max(context.share(now(spec.device) - begun)))
-            sequences = context.share(len(produced))
-            full = [(b.end - a.end, b.draws) for a, b in pairwise(engine.steps) if b.running == config.rollout.slots]
-            taken, draws = map(sum, zip(*full, strict=True))
-            steps.append(taken / len(full))
-            rates.append(draws / taken)
+            began = now(spec.device)
+            sampled = sample_share(engine, config.rollout, context, choose_prompts(job.train, job.config, update))
+            seconds.append(max(context.share(now(spec.device) - began)))
+            full_steps = [pair for pair in pairwise(engine.steps) if pair[1].running == config.rollout.slots]
+            total = sum(step.end - previous.end for previous, step in full_steps)
+            step_seconds.append(total / len(full_steps))
+            rates.append(sum(step.draws for _, step in full_steps) / total)
+        tokens = sum(len(trajectory.input_ids) - trajectory.prompt_length for trajectory in sampled)
         figures = {
             "seconds": spread(seconds[1:]),
-            "full_step_ms": spread([1e3 * step for step in steps[1:]]),
+            "full_step_ms": spread([1e3 * step for step in step_seconds[1:]]),
             "tokens_per_second": statistics.median(rates[1:]),
-            "sequences_by_rank": sequences,
-            "tokens": sum(context.share(sum(len(t.input_ids) - t.prompt_length for t in produced))),
+            "sequences_by_rank": context.share(len(sampled)),
+            "tokens": sum(context.share(tokens)),
             "peak_memory_gib": peak_memory_gib(context.device),
         }
         return figures if context.is_main else None

@@ -21,7 +21,7 @@ import torch
 from mmcot_ds import __version__
 from mmcot_ds.artifacts.files import flush, write_atomically
 from mmcot_ds.commands.benchmark.inputs import WorkloadSpec, write_inputs
-from mmcot_ds.commands.benchmark.ours import Course, time_rollouts, time_updates
+from mmcot_ds.commands.benchmark.ours import ResponsePlan, time_rollouts, time_updates
 from mmcot_ds.commands.benchmark.peer import time_generate, time_trl
 from mmcot_ds.commands.benchmark.timing import Figures, run_isolated
 from mmcot_ds.core.errors import InputError
@@ -80,8 +80,8 @@ def decode(
     for model, sequences in product(models, sequence_counts):
         case = replace(spec, model=model, prompts=sequences)
         _prepare_inputs(case)
-        courses = [[case.new_tokens]] * sequences
-        ours = run_isolated(partial(time_rollouts, case, courses, {"rollout.slots": sequences}))
+        plans = [[case.new_tokens]] * sequences
+        ours = run_isolated(partial(time_rollouts, case, plans, {"rollout.slots": sequences}))
         peer = run_isolated(partial(time_generate, case))
         floor_ms = peer.pop("floor_ms")
         cases.append(
@@ -107,13 +107,13 @@ def interleaved(spec: WorkloadSpec, image_side: int = 16) -> Figures:
     _prepare_inputs(spec)
     slots = spec.prompts * spec.samples // 4
     rng = random.Random(0)
-    mixed_courses = [_random_mixed_course(rng, spec.new_tokens, image_side) for _ in range(4 * slots)]
+    mixed_plans = [_random_mixed_plan(rng, spec.new_tokens, image_side) for _ in range(4 * slots)]
     mixed_settings = {
         "rollout.slots": slots,
         "rollout.max_images": 3,
         "model.codec": {"name": "pixels", "width": image_side, "height": image_side},
     }
-    mixed = run_isolated(partial(time_rollouts, spec, mixed_courses, mixed_settings))
+    mixed = run_isolated(partial(time_rollouts, spec, mixed_plans, mixed_settings))
     text_settings = {
         "rollout.slots": slots,
         "rollout.prompts": spec.prompts // 4,
@@ -123,7 +123,7 @@ def interleaved(spec: WorkloadSpec, image_side: int = 16) -> Figures:
     return {"ours": mixed, "text_only": text_only, "share": mixed["tokens_per_second"] / text_only["tokens_per_second"]}
 
 
-def _random_mixed_course(rng: random.Random, max_length: int, image_side: int) -> Course:
+def _random_mixed_plan(rng: random.Random, max_length: int, image_side: int) -> ResponsePlan:
     """Plans a response of a random length, with up to three images between text blocks of equal length."""
     images = rng.randrange(4)
     text_blocks = images + 1
@@ -148,12 +148,12 @@ def schedule(spec: WorkloadSpec) -> Figures:
     # Static scheduling gives the first half of the batch to rank 0. Of every four responses in order of length, rank 0
     # gets the longest and the shortest, and rank 1 gets the two between them.
     longest_first = sorted(skewed, reverse=True)
-    balanced = [course for index, course in enumerate(longest_first) if index % 4 in (0, 3)]
-    balanced += [course for index, course in enumerate(longest_first) if index % 4 in (1, 2)]
+    balanced = [plan for index, plan in enumerate(longest_first) if index % 4 in (0, 3)]
+    balanced += [plan for index, plan in enumerate(longest_first) if index % 4 in (1, 2)]
 
-    def time_scheduling(scheduling: str, courses: list[list[int]]) -> Figures:
+    def time_scheduling(scheduling: str, plans: list[list[int]]) -> Figures:
         settings = {"rollout.scheduling": scheduling, "rollout.slots": 4}
-        return run_isolated(partial(time_rollouts, spec, courses, settings), ranks=2, threads=1)
+        return run_isolated(partial(time_rollouts, spec, plans, settings), ranks=2, threads=1)
 
     static = time_scheduling("static", skewed)
     dynamic = time_scheduling("dynamic", skewed)

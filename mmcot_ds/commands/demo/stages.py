@@ -11,7 +11,6 @@ from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
 
-from mmcot_ds import toy
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.artifacts.rollouts import read_folder, read_verdicts
 from mmcot_ds.artifacts.run_directory import RunDirectory
@@ -23,8 +22,9 @@ from mmcot_ds.config.loader import load_config
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.data.schemas import IMAGE_MARK
+from mmcot_ds.models import toy_model
 from mmcot_ds.run.launcher import launch
-from mmcot_ds.run.loop import train
+from mmcot_ds.run.train import train
 
 RANKS = 2
 UPDATES = {"sft": 600, "grpo": 60, "opd": 60}
@@ -43,7 +43,7 @@ def run_demo(output: Path, seed: int) -> int:
     print("The task: given a frame of a 4 x 4 automaton, generate the next four, and name the top row of the last.")
     print(_NOTE)
     held_out = task.write_task(output / "data", seed)
-    toy.write_model(output / "random", task.ALPHABET, seed)
+    toy_model.write_model(output / "random", task.ALPHABET, seed)
     (output / "zero3.json").write_text(json.dumps({"zero_optimization": {"stage": 3}}))
 
     for name, config in configs.items():

@@ -14,10 +14,11 @@ from mmcot_ds.artifacts.rollouts import read_folder, read_verdicts
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.trajectory import generated_images
 from mmcot_ds.objectives.outcome import wants_privilege
 from mmcot_ds.parallel.context import join_ranks
 from mmcot_ds.parallel.failures import describe
-from mmcot_ds.run.loop import run_job
+from mmcot_ds.run.train import run_job
 
 
 def smoke(config: Config) -> None:
@@ -119,8 +120,7 @@ def _summarise_rollouts(run: RunDirectory, config: Config) -> dict[str, Any]:
     samples = [trajectory for folder in folders for trajectory in read_folder(folder)]
     routes = [verdict["route"] for folder in folders for verdict in read_verdicts(folder)]
     text_lengths = [len(block.token_ids) for sample in samples for block, _ in sample.text_blocks_after_images]
-    image_sizes = [len(image.codes) for sample in samples for image in sample.images]
-    image_sizes += [len(flow.latent) for sample in samples for flow in sample.flows]
+    image_sizes = [image.size for sample in samples for image in generated_images(sample)]
     return {
         "samples": len(samples),
         "valid": sum(sample.valid for sample in samples),

@@ -24,6 +24,6 @@ def run(args: argparse.Namespace) -> None:
         if os.environ.get("RANK", "0") == "0":
             dry_run(config, int(os.environ.get("WORLD_SIZE", args.nproc)))
         return
-    from mmcot_ds.run.loop import train
+    from mmcot_ds.run.train import train
 
     run_on_ranks(partial(train, config), args.nproc)

@@ -113,7 +113,7 @@ def _hash_inputs(job: Job, environment: dict[str, str]) -> str:
     config = job.config.model_dump(mode="json", exclude={"run": {"output_dir"}})
     ds_config = job.config.parallel.ds_config and read_ds_config(job.config.parallel.ds_config)
     models = [model for model in (job.student, job.teacher) if model is not None]
-    model_folders = {model.family.weight_files(model.files)[0].parent for model in models}
+    model_folders = {model.spec.weight_files(model.files)[0].parent for model in models}
     model_files = sorted(path for folder in model_folders for path in folder.iterdir() if path.is_file())
     file_stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in model_files]
     # The name of the packed cache's folder is a hash of the data.

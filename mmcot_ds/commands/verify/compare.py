@@ -11,7 +11,8 @@ from torch import Tensor
 from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.commands.verify.cases import Case
 from mmcot_ds.commands.verify.workers import RESULT
-from mmcot_ds.core.trajectory import Trajectory, digest, draws
+from mmcot_ds.core.serialization import digest, draws
+from mmcot_ds.core.trajectory import Trajectory
 
 
 def gradient_tolerance(dtype: str, case: Case) -> float:

@@ -1,4 +1,4 @@
-"""Several updates under the ordered sum: hashes everything that each leaves behind, and finds where two runs part."""
+"""Runs several updates under the ordered sum, hashes all that each leaves behind, and finds where two runs part."""
 
 import hashlib
 import json
@@ -12,34 +12,40 @@ from torch import Tensor
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.artifacts.phases import peak_memory_gib
 from mmcot_ds.commands.verify.plain import PlainBackend
-from mmcot_ds.commands.verify.workers import RESULT, wake_adapters
+from mmcot_ds.commands.verify.workers import RESULT, randomise_adapters
 from mmcot_ds.config.schema import Config
-from mmcot_ds.core.trajectory import digest
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.core.trajectory import Groups
 from mmcot_ds.parallel.backend import Shard
 from mmcot_ds.parallel.context import ProcessContext, join_ranks
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
 from mmcot_ds.run.trainer import Trainer
 
-_FIGURES = ("loss", "grad_norm")
+_COMPARED_METRICS = ("loss", "grad_norm")
+_START_BYTES = 8  # Each shard travels with its start in the parameter, as a prefix of this size.
 
 
 def run_history(config: Config, folder: Path, plain: bool = False) -> None:
+    """Runs the job's updates on every rank and writes their hashes. `plain` replaces the backend by `PlainBackend`."""
     with join_ranks(config.parallel) as context:
         job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
         models = load_models(job, context.device)
-        wake_adapters(models.student)
-        trainer, updates, seconds = Trainer(job, models, context, shard=PlainBackend if plain else None), [], 0.0
+        randomise_adapters(models.student)
+        trainer = Trainer(job, models, context, build_backend=PlainBackend) if plain else Trainer(job, models, context)
+        collector = trainer.collector()
+        updates = []
+        seconds = 0.0
         for update in range(1, config.run.updates + 1):
             start = time.perf_counter()
-            result = trainer.update(update)
+            batch = collector.collect(update)
+            metrics = trainer.learner.learn(batch).metrics
             seconds += time.perf_counter() - start
-            draws = context.share([[*t.key, digest(t)] for group in result.groups for t in group])
             updates.append(
                 {
-                    "rollouts": [sha for *_, sha in sorted(entry for rank in draws for entry in rank)],
-                    "state": _hash_state(trainer.backend.shards(), trainer.averages, context),
-                    **{name: result.metrics[name] for name in (*_FIGURES, "logprob_gap", "skipped_steps")},
+                    "rollouts": _hash_rollouts(batch.groups, context),
+                    "state": _hash_state(trainer.backend.shards(), trainer.teachers.state, context),
+                    **{name: metrics[name] for name in (*_COMPARED_METRICS, "logprob_gap", "skipped_steps")},
                 }
             )
         memory = max(context.share(peak_memory_gib(context.device)))
@@ -49,42 +55,57 @@ def run_history(config: Config, folder: Path, plain: bool = False) -> None:
             write_atomically(folder / RESULT, json.dumps(record))
 
 
+def _hash_rollouts(groups: Groups, context: ProcessContext) -> list[str]:
+    """Returns the hash of each trajectory of the whole batch, in order."""
+    by_rank = context.share([[*trajectory.key, digest(trajectory)] for group in groups for trajectory in group])
+    return [sha for *_, sha in sorted(entry for entries in by_rank for entry in entries)]
+
+
 def _hash_state(shards: list[Shard], averages: Mapping[str, Tensor], context: ProcessContext) -> dict[str, str]:
-    """SHA-256 of each whole tensor, by kind/name. Ranks take turns, so none holds more than one tensor at a time."""
-    runs = [
-        (f"{kind}/{shard.name}", shard.start, values)
-        for kind in ("exp_avg", "exp_avg_sq", "master", "average")
+    """Returns the SHA-256 of each whole tensor, by kind/name.
+
+    The ranks take turns to assemble a tensor, so that none holds more than one at a time.
+    """
+    pieces = [
+        (f"{kind}/{shard.name}", shard.start, getattr(shard, kind))
+        for kind in ("exp_avg", "exp_avg_sq", "master")
         for shard in shards
-        if (values := averages.get(shard.name) if kind == "average" else getattr(shard, kind)) is not None
     ]
-    size, hashes = context.world_size, {}
-    for first in range(0, len(runs), size):
-        turn = runs[first : first + size]
-        parts = [start.to_bytes(8) + values.cpu().numpy().tobytes() for _, start, values in turn]
-        received = parts if size == 1 else context.exchange(parts + [bytes(8)] * (size - len(turn)))
+    pieces += [(f"average/{shard.name}", shard.start, averages[shard.name]) for shard in shards if averages]
+    world_size = context.world_size
+    hashes = {}
+    for first in range(0, len(pieces), world_size):
+        turn = pieces[first : first + world_size]
+        messages = [start.to_bytes(_START_BYTES) + values.cpu().numpy().tobytes() for _, start, values in turn]
+        if world_size > 1:
+            messages = context.exchange(messages + [bytes(_START_BYTES)] * (world_size - len(turn)))
         if context.rank < len(turn):
             sha = hashlib.sha256()
-            for part in sorted(received, key=lambda part: part[:8]):
-                sha.update(memoryview(part)[8:])
+            for message in sorted(messages, key=lambda message: message[:_START_BYTES]):
+                sha.update(memoryview(message)[_START_BYTES:])
             hashes[turn[context.rank][0]] = sha.hexdigest()
-    everyone = {key: sha for rank in context.share(hashes) for key, sha in rank.items()}
-    return {key: everyone[key] for key, *_ in runs}
+    all_hashes = {key: sha for rank in context.share(hashes) for key, sha in rank.items()}
+    return {key: all_hashes[key] for key, *_ in pieces}
 
 
 def first_difference(expected: list[dict[str, Any]], actual: list[dict[str, Any]]) -> str | None:
-    for number, (wanted, found) in enumerate(zip(expected, actual, strict=True), 1):
-        pairs = enumerate(zip(wanted["rollouts"], found["rollouts"], strict=True))
-        faults = [f"trajectory {index} differs" for index, (left, right) in pairs if left != right][:1]
-        if differing := [key for key, sha in wanted["state"].items() if found["state"].get(key) != sha]:
-            kind, _, name = differing[0].partition("/")
-            faults.append(f"the {kind} of {name} differs ({len(differing)} of {len(wanted['state'])} tensors do)")
-        faults += [
-            f"{name} is {found[name]!r}, and {wanted[name]!r} in the plain process"
-            for name in _FIGURES
-            if repr(found[name]) != repr(wanted[name])
-        ]
-        if found["logprob_gap"] != 0:
-            faults.append(f"logprob_gap is {found['logprob_gap']:.3g}")
-        if faults:
+    """Describes the first update in which two histories differ, if they do."""
+    for number, pair in enumerate(zip(expected, actual, strict=True), 1):
+        if faults := _differences(*pair):
             return f"in update {number}, {'; '.join(faults)}"
     return None
+
+
+def _differences(expected: dict[str, Any], actual: dict[str, Any]) -> list[str]:
+    pairs = enumerate(zip(expected["rollouts"], actual["rollouts"], strict=True))
+    faults = [f"trajectory {index} differs" for index, (left, right) in pairs if left != right][:1]
+    differing = [key for key, sha in expected["state"].items() if actual["state"].get(key) != sha]
+    if differing:
+        kind, _, name = differing[0].partition("/")
+        faults.append(f"the {kind} of {name} differs ({len(differing)} of {len(expected['state'])} tensors do)")
+    for name in _COMPARED_METRICS:
+        if repr(actual[name]) != repr(expected[name]):  # Unlike the values, their texts are equal for two NaNs.
+            faults.append(f"{name} is {actual[name]!r}, and {expected[name]!r} in the plain process")
+    if actual["logprob_gap"] != 0:
+        faults.append(f"logprob_gap is {actual['logprob_gap']:.3g}")
+    return faults

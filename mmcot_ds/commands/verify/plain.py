@@ -1,4 +1,4 @@
-"""What the ordered sum is checked against: whole tensors in one process, and gradients added in a loop."""
+"""The backend that the ordered sum is checked against."""
 
 import math
 from collections.abc import Set
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmcot_ds.models.policy import Policy, Use
+from mmcot_ds.models.policy import Policy, Usage
 from mmcot_ds.parallel.backend import (
     Backend,
     Masters,
@@ -24,41 +24,44 @@ from mmcot_ds.run.job import Job
 
 
 class PlainBackend(Backend):
+    """Keeps whole tensors in one process, and adds each micro-batch's gradient to the sum in a plain loop."""
+
     def __init__(self, policy: Policy, masters: Masters, job: Job, context: ProcessContext) -> None:
-        self._policy, self._limit = policy, job.config.trainer.max_grad_norm
+        self._policy = policy
+        self._max_grad_norm = job.config.trainer.max_grad_norm
         self._parameters = dict(policy.named_parameters())
         self._masters = {name: masters(name).to(context.device, torch.float32, copy=True) for name in self._parameters}
         self._sums = {name: torch.zeros_like(master) for name, master in self._masters.items()}
         self._optimizer = build_optimizer(policy, job.config.trainer)
-        self._hold(torch.float32)
-        self.shards()
-        self._hold(policy.dtype)
+        self._point_at_masters(torch.float32)
+        self.shards()  # This creates AdamW's state, which takes the dtype that the parameters have now.
+        self._point_at_masters(policy.dtype)
 
-    def _hold(self, dtype: torch.dtype) -> None:
-        """The parameters are the masters while they are stepped, and otherwise their cast."""
+    def _point_at_masters(self, dtype: torch.dtype) -> None:
+        """Sets the parameters to the masters in a dtype. In float32 they are the masters, so a step changes those."""
         for name, parameter in self._parameters.items():
             parameter.data = self._masters[name].to(dtype)
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         return self._policy(*inputs)
 
-    def backward(self, loss: Tensor, left: int) -> None:
+    def backward(self, loss: Tensor, remaining: int) -> None:
         gradients = torch.autograd.grad(loss, list(self._parameters.values()))
         for total, gradient in zip(self._sums.values(), gradients, strict=True):
             total += gradient
 
-    def step(self, lr: float, uses: Set[Use]) -> float:
+    def step(self, lr: float, uses: Set[Usage]) -> float:
         norm = exact_norm({name: total.flatten() for name, total in self._sums.items()}, lambda value: [value])
         if math.isfinite(norm):
-            self._hold(torch.float32)
+            self._point_at_masters(torch.float32)
             for name, parameter in self._parameters.items():
-                parameter.grad = self._sums[name].mul_(clip_factor(norm, self._limit))
+                parameter.grad = self._sums[name].mul_(clip_factor(norm, self._max_grad_norm))
             for idle in idle_parameters(self._optimizer, uses):
                 idle.grad = None
             set_lr(self._optimizer, lr)
             self._optimizer.step()
             self._optimizer.zero_grad()
-            self._hold(self._policy.dtype)
+            self._point_at_masters(self._policy.dtype)
         torch._foreach_zero_(list(self._sums.values()))
         return norm
 

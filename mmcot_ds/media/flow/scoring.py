@@ -1,105 +1,112 @@
-"""Scores BAGEL's trajectories: text as for any model, and each trained flow step by its mean."""
+"""Scores the trained flow steps of a micro-batch, each by the mean that the model predicts for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmcot_ds.config.schema import Config
-from mmcot_ds.core.trajectory import Trajectory
-from mmcot_ds.learner.scoring import Forward, Lesson, Scorer
-from mmcot_ds.media.flow.steps import guide
-from mmcot_ds.media.sequence_format import TokenProtocol
-from mmcot_ds.models.bagel.packing import Transition, pack_flows
-from mmcot_ds.models.bagel.sequence_format import FlowProtocol
-from mmcot_ds.models.policy import Policy
+from mmcot_ds.core.trajectory import FlowBlock, Trajectory
+from mmcot_ds.kernels.vocabulary import LogitReducer
+from mmcot_ds.media.actions import Actions, ScoringSettings, TeacherOutput
+from mmcot_ds.media.flow.steps import FlowStep, contexts_at, guide
 from mmcot_ds.objectives.scores import Scores
 
 
-def scorer_for(protocol: TokenProtocol, config: Config, device: torch.device) -> Scorer:
-    return (
-        FlowScorer(protocol, config, device) if isinstance(protocol, FlowProtocol) else Scorer(protocol, config, device)
-    )
+class Transition(NamedTuple):
+    """One trained flow step of one image."""
+
+    step: FlowStep
+    state: Tensor  # the latent before the step
+    reached: Tensor  # the latent after it
+    contexts: int  # the image head gives a velocity for every token of the state in each of these
 
 
-def _as_they_are(velocities: Tensor, rows: slice) -> Tensor:
+def transitions_of(block: FlowBlock, settings: ScoringSettings, device: torch.device) -> Iterator[Transition]:
+    """Yields the block's trained flow steps. Those of a demonstration have neither noise nor guidance."""
+    config = settings.rollout.flow
+    times = pairwise(block.times.tolist())
+    for (time, next_time), (state, reached) in zip(times, pairwise(block.states.to(device)), strict=True):
+        if settings.sampled:
+            yield Transition(FlowStep(time, next_time, config.noise), state, reached, contexts_at(time, config))
+        else:
+            yield Transition(FlowStep(time, next_time), state, reached, 1)
+
+
+def _keep_velocities(velocities: Tensor, rows: slice) -> Tensor:
     return velocities
 
 
-class FlowScorer(Scorer):
-    """For images, a lesson's features and a reference are the other model's guided velocities."""
+class FlowActions(Actions):
+    """Each action is a flow step. What is kept of a teacher or of the reference is its guided velocities."""
 
-    _protocol: FlowProtocol
-
-    def __init__(self, protocol: FlowProtocol, config: Config, device: torch.device) -> None:
-        super().__init__(protocol, config, device)
-        self._sampled = not config.uses("sft")
-
-    @torch.no_grad()
-    def lessons(self, teacher: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Lesson]:
-        batch, queries, transitions = pack_flows(trajectories, self._protocol, self._sampled, self._device)
-        features, heads = teacher.features(batch, queries), teacher.heads()
-        text = features["text"][: sum(t.actions["text"] for t in trajectories)]
-        velocities = self._flat(heads["image"](features["image"]), transitions)
-        return {"text": Lesson.set_aside(text, heads["text"]), "image": Lesson(velocities, heads["image"])}
-
-    @torch.no_grad()
-    def references(self, reference: Policy, trajectories: Sequence[Trajectory]) -> dict[str, Tensor]:
-        text, velocities, transitions = self._run(reference, trajectories, None, None)
-        return {"text": text.log_probs, "image": self._flat(velocities, transitions)}
-
-    def score(
+    def __init__(
         self,
-        student: Forward,
         trajectories: Sequence[Trajectory],
-        lessons: Mapping[str, Lesson] | None = None,
-        reference: Mapping[str, Tensor] | None = None,
-    ) -> dict[str, Scores]:
-        lessons, reference = lessons or {}, reference or {}
-        text, unguided, transitions = self._run(student, trajectories, lessons.get("text"), reference.get("text"))
-        velocities, none = self._guided(unguided, transitions), unguided[:0, 0].float()  # attached to the graph
-        means = [each.step.mean(each.state, v) for each, v in zip(transitions, velocities, strict=True)]
+        transitions: Sequence[Transition],
+        settings: ScoringSettings,
+        device: torch.device,
+    ) -> None:
+        self._trajectories = trajectories
+        self._transitions = transitions
+        self._settings = settings
+        self._device = device
+
+    def teacher_output(self, features: Tensor, head: Callable[[Tensor], Tensor]) -> TeacherOutput:
+        return TeacherOutput(self.reference_output(head(features)), head)
+
+    def reference_output(self, reduced: Tensor) -> Tensor:
+        return torch.cat([reduced[:0].float(), *self._guided(reduced)]).cpu()
+
+    def reducer(self, teacher: TeacherOutput | None) -> LogitReducer:
+        return _keep_velocities
+
+    def scores(self, reduced: Tensor, teacher: TeacherOutput | None, reference: Tensor | None) -> Scores:
+        transitions = self._transitions
+        velocities = self._guided(reduced)
+        # Every column begins with this empty tensor, which ties it to the graph even in a micro-batch without images.
+        empty = reduced[:0, 0].float()
+        means = [t.step.mean(t.state, velocity) for t, velocity in zip(transitions, velocities, strict=True)]
 
         def column(values: Sequence[Tensor]) -> Tensor:
-            return torch.cat([none, *(value[None] for value in values), none.new_zeros(len(means) - len(values))])
+            """Stacks one value for each of the first transitions, and gives the others zero."""
+            return torch.cat([empty, *(value[None] for value in values), empty.new_zeros(len(means) - len(values))])
 
-        def divergences(others: Tensor) -> Tensor:
-            """`others` may end before the last transition, and the rest then get zero."""
-            others, found = others.to(self._device), []
-            for each, mean in zip(transitions, means, strict=True):
-                if len(others):
-                    found.append(each.step.divergence(mean, each.step.mean(each.state, others[: len(mean)])))
-                    others = others[len(mean) :]
-            return column(found)
+        if self._settings.sampled:
+            log_probs = [t.step.log_prob(mean, t.reached) for t, mean in zip(transitions, means, strict=True)]
+        else:
+            pairs = zip(transitions, velocities, strict=True)
+            log_probs = [-t.step.velocity_error(t.state, velocity, t.reached) for t, velocity in pairs]
+        old_log_probs = [block.old_log_probs for trajectory in self._trajectories for block in trajectory.flows]
+        divergences = column([] if teacher is None else self._divergences(means, teacher.features))
+        clip = self._settings.opd.clip
+        return Scores(
+            lengths=[trajectory.actions["image"] for trajectory in self._trajectories],
+            factor_log_probs=column(log_probs)[:, None],
+            old_factor_log_probs=torch.cat([torch.zeros(0), *old_log_probs])[:, None].to(self._device),
+            entropies=torch.tensor([transition.step.entropy for transition in transitions], device=self._device),
+            distillation=divergences if clip is None else divergences.clamp(max=clip),
+            divergences=divergences.detach(),
+            reference_kl=None if reference is None else column(self._divergences(means, reference)),
+            clip_range=(self._settings.grpo.flow_clip, self._settings.grpo.flow_clip),
+        )
 
-        log_probs = [
-            each.step.log_prob(mean, each.reached)
-            if self._sampled
-            else -each.step.velocity_error(each.state, velocity, each.reached)
-            for each, mean, velocity in zip(transitions, means, velocities, strict=True)
-        ]
-        old = torch.cat([torch.zeros(0), *(block.old_log_probs for t in trajectories for block in t.flows)])
-        taught, clip = divergences(lessons["image"].features) if "image" in lessons else column([]), self._opd.clip
-        image = Scores(
-            [t.actions["image"] for t in trajectories], column(log_probs)[:, None], old[:, None].to(self._device),
-            torch.tensor([each.step.entropy for each in transitions], device=self._device),
-            taught if clip is None else taught.clamp(max=clip), taught.detach(),
-            divergences(reference["image"]) if "image" in reference else None, is_flow=True,
-        )  # fmt: skip
-        return {"text": text, "image": image}
+    def _guided(self, velocities: Tensor) -> list[Tensor]:
+        """Returns each transition's guided velocity, given the image head's output for all its contexts."""
+        if not self._transitions:
+            return []
+        parts = velocities.split([transition.contexts * len(transition.state) for transition in self._transitions])
+        pairs = zip(parts, self._transitions, strict=True)
+        return [guide(part.chunk(transition.contexts), self._settings.rollout.flow) for part, transition in pairs]
 
-    def _run(
-        self, policy: Forward, trajectories: Sequence[Trajectory], lesson: Lesson | None, reference: Tensor | None
-    ) -> tuple[Scores, Tensor, list[Transition]]:
-        batch, queries, transitions = pack_flows(trajectories, self._protocol, self._sampled, self._device)
-        actions = self._text(trajectories)
-        reduced, velocities = policy(batch, queries, {"text": self._reducer(actions, lesson), "image": _as_they_are})
-        return actions.scores(reduced, reference), velocities, transitions
-
-    def _guided(self, velocities: Tensor, transitions: Sequence[Transition]) -> list[Tensor]:
-        parts = velocities.split([each.contexts * len(each.state) for each in transitions]) if transitions else ()
-        flow = self._protocol.rollout.flow
-        return [guide(part.chunk(each.contexts), flow) for part, each in zip(parts, transitions, strict=True)]
-
-    def _flat(self, velocities: Tensor, transitions: Sequence[Transition]) -> Tensor:
-        return torch.cat([velocities[:0].float(), *self._guided(velocities, transitions)]).cpu()
+    def _divergences(self, means: Sequence[Tensor], other_velocities: Tensor) -> list[Tensor]:
+        """Returns the divergence from another model, for as many transitions as its velocities cover."""
+        remaining = other_velocities.to(self._device)
+        divergences = []
+        for (step, state, _, _), mean in zip(self._transitions, means, strict=True):
+            if not len(remaining):
+                break
+            divergences.append(step.divergence(mean, step.mean(state, remaining[: len(mean)])))
+            remaining = remaining[len(mean) :]
+        return divergences

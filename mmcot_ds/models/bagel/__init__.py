@@ -1,1 +1,4 @@
-"""BAGEL: two experts that meet in attention, and images drawn by flow matching. transformers has no such model."""
+"""BAGEL, which transformers lacks. It has two experts that meet in attention, and generates images by flow matching.
+
+Only the table in `models/families` imports this folder. `spec.py` is the place to begin.
+"""

@@ -1,110 +1,119 @@
-"""BAGEL's prompts and demonstrations. It has no chat template: each text and each image is a block."""
+"""Tokenises BAGEL's prompts and SFT targets. It has no chat template: texts and images simply follow one another."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-import torch
+from PIL import Image
 
-from mmcot_ds.config.schema import DataConfig
+from mmcot_ds.config.bagel import BagelConfig
+from mmcot_ds.config.schema import DataConfig, RolloutConfig
+from mmcot_ds.core.conversation import Conversation, Part, with_system
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.core.randomness import Address, normals
-from mmcot_ds.core.trajectory import Block, FlowBlock, TextBlock
-from mmcot_ds.data.turns import Part, with_system
-from mmcot_ds.media.flow import steps as flow
-from mmcot_ds.media.image_processor import Picture
-from mmcot_ds.models.bagel.pixels import Size, planes_of, resize
-from mmcot_ds.models.bagel.sequence_format import FlowProtocol
-from mmcot_ds.models.encoder import Draft
+from mmcot_ds.layers.visual_inputs import Grid, Patches
+from mmcot_ds.media.image_processor import ImageProcessor
+from mmcot_ds.models.bagel.pixels import Resizer, Size
+from mmcot_ds.models.bagel.sequence_format import TOKENS, BagelFormat
+from mmcot_ds.models.encoder import Encoder
 
 
-def _blocks(parts: Sequence[Part], sizes: Iterator[str]) -> Iterator[str | Size]:
-    """Texts that adjoin are one block."""
-    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+class BagelImageProcessor(ImageProcessor):
+    """Describes an image by its size in pixels, from which `BagelEncoder` works out its tokens."""
+
+    marker = TOKENS[-1]
+
+    def __init__(self, model: BagelConfig, rollout: RolloutConfig) -> None:
+        self._model = model
+        self._rollout = rollout
+
+    @property
+    def identity(self) -> Any:
+        """This includes the rollout settings that decide which tokens a prompt or a target gets."""
+        rollout = self._rollout
+        settings = [rollout.max_images, rollout.image_first, rollout.flow.ask, rollout.flow.marker]
+        return ["bagel", self._model.vae_sides, self._model.vit_sides, *settings, rollout.flow.end_on_image]
+
+    def expand(self, image: Image.Image) -> tuple[str, Grid]:
+        return f"{image.height}x{image.width}", (image.height, image.width)
+
+    def patches(self, image: Image.Image) -> list[Patches]:
+        return [Resizer(self._model).vit_input(image)]
+
+
+def _texts_and_sizes(parts: Sequence[Part], image_texts: Iterator[str]) -> Iterator[str | Size]:
+    """Yields each text, with adjacent ones joined, and the size of each image."""
+    for is_text, adjacent in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:
-            yield "".join(map(str, run))
+            yield "".join(map(str, adjacent))
         else:
-            for _ in run:
-                height, width = next(sizes).split("x")
+            for _ in adjacent:
+                height, width = next(image_texts).split("x")
                 yield int(height), int(width)
 
 
-class BlockEncoder:
-    def __init__(self, tokenizer: Any, protocol: FlowProtocol, config: DataConfig) -> None:
-        self._tokenizer, self._protocol, self._system_prompt = tokenizer, protocol, config.system_prompt
+class BagelEncoder(Encoder):
+    """Gives each text its own `im_start` and `im_end`. The roles of turns are not marked."""
 
-    def prompts(self, drafts: Sequence[Draft]) -> list[list[int]]:
-        return [self._prompt(draft) for draft in drafts]
+    def __init__(self, tokenizer: Any, bagel: BagelFormat, config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self._bagel = bagel
+        self._system_prompt = config.system_prompt
 
-    def response(self, parts: Sequence[Part], origin: str, expansions: Sequence[str]) -> list[int]:
-        """As the model would have written it."""
-        protocol, tokens, config = self._protocol, self._protocol.tokens, self._protocol.rollout
-        if len(expansions) > config.max_images:
-            raise InputError(f"{origin}: the completion has {len(expansions)} image(s). Raise rollout.max_images.")
-        ids, text, drawn = [], "", 0
-        for block in _blocks(parts, iter(expansions)):
-            if isinstance(block, str):
-                text = block
-                continue
-            if config.image_first and not drawn:
-                if text:
-                    break
-            else:
-                marker = config.flow.marker * (config.flow.ask == "marker" and config.flow.marker not in text)
-                ids += [*self._text(text + marker, origin), *[tokens.vision_start] * protocol.decides(drawn)]
-            ids += protocol.forced_ids(protocol.resizer.input_size(block), drawn)
-            text, drawn = "", drawn + 1
-        if config.image_first and not drawn:
+    def prompts(self, conversations: Sequence[Conversation]) -> list[list[int]]:
+        return [self._prompt(conversation) for conversation in conversations]
+
+    def response(self, parts: Sequence[Part], origin: str, image_texts: Sequence[str]) -> list[int]:
+        bagel = self._bagel
+        config = bagel.rollout
+        if len(image_texts) > config.max_images:
+            raise InputError(f"{origin}: the completion has {len(image_texts)} image(s). Raise rollout.max_images.")
+        if config.image_first and (not parts or isinstance(parts[0], str)):
             raise InputError(f"{origin}: with rollout.image_first, a completion must begin with an image.")
-        if protocol.feeds_back(drawn - 1) or not drawn:
-            return [*ids, *self._text(text, origin), *[tokens.im_end] * protocol.decides(drawn)]
-        if text:
-            raise InputError(f"{origin}: with rollout.flow.end_on_image, no text may follow the last image.")
+        ids = []
+        text = ""
+        images = 0
+        for item in _texts_and_sizes(parts, iter(image_texts)):
+            if isinstance(item, str):
+                text = item
+                continue
+            if images or not config.image_first:
+                if config.flow.ask == "marker" and config.flow.marker not in text:
+                    text += config.flow.marker
+                ids += self._text(text, origin)
+                if bagel.samples_decision(images):
+                    ids.append(bagel.tokens.vision_start)
+            ids += bagel.forced_ids(bagel.resizer.input_size(item), images)
+            text = ""
+            images += 1
+        if images and not bagel.feeds_back(images - 1):
+            if text:
+                raise InputError(f"{origin}: with rollout.flow.end_on_image, no text may follow the last image.")
+            return ids
+        ids += self._text(text, origin)
+        if bagel.samples_decision(images):
+            ids.append(bagel.tokens.im_end)
         return ids
 
-    def _prompt(self, draft: Draft) -> list[int]:
-        protocol, sizes, ids = self._protocol, iter(draft.expansions), []
-        turns = with_system(draft.turns, self._system_prompt)
+    def _prompt(self, conversation: Conversation) -> list[int]:
+        tokens = self._bagel.tokens
+        origin = conversation.origin
+        turns = with_system(conversation.turns, self._system_prompt)
         if turns[-1].role == "assistant":
-            raise InputError(f"{draft.row.origin}: the prompt ends with an assistant turn, which BAGEL can't continue.")
-        for block in (block for turn in turns for block in _blocks(turn.parts, sizes)):
-            if isinstance(block, str):
-                ids += [protocol.tokens.im_start, *self._text(block, draft.row.origin)]
-            else:
-                ids += protocol.image_ids(block)
-        return [*ids, protocol.tokens.vision_start if protocol.rollout.image_first else protocol.tokens.im_start]
+            raise InputError(f"{origin}: the prompt ends with an assistant turn, which BAGEL can't continue.")
+        image_texts = iter(conversation.image_texts)
+        ids = []
+        for turn in turns:
+            for item in _texts_and_sizes(turn.parts, image_texts):
+                if isinstance(item, str):
+                    ids += [tokens.im_start, *self._text(item, origin)]
+                else:
+                    ids += self._bagel.image_ids(item)
+        return [*ids, tokens.vision_start if self._bagel.rollout.image_first else tokens.im_start]
 
     def _text(self, text: str, origin: str) -> list[int]:
+        """Returns the ids of a text, followed by `im_end`."""
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if found := set(self._protocol.tokens).intersection(ids):
-            token = self._tokenizer.convert_ids_to_tokens(found.pop())
+        if reserved := set(self._bagel.tokens).intersection(ids):
+            token = self._tokenizer.convert_ids_to_tokens(reserved.pop())
             raise InputError(f"{origin}: the text holds {token}, which only the trainer may put there.")
-        return [*ids, self._protocol.tokens.im_end]
-
-
-def demonstrated_blocks(
-    ids: torch.Tensor, pictures: Sequence[Picture], protocol: FlowProtocol, address: Address, device: torch.device
-) -> list[Block]:
-    """Each image is one step, from a noised latent at a random time straight to the clean one."""
-    blocks: list[Block] = []
-    for number, picture in enumerate(pictures):
-        if number or not protocol.rollout.image_first:
-            length = int((ids == protocol.tokens.im_end).nonzero()[0]) + 1 + protocol.decides(number)
-            blocks.append(TextBlock(ids[:length], torch.zeros(length)))
-            ids = ids[length:]
-        size, own = protocol.resizer.input_size(picture.grid), (*address, number)
-        image, length = resize(picture.image(), size), len(protocol.forced_ids(size, number))
-        clean = protocol.encode(planes_of(image), own, device)
-        time = flow.shifted(normals((1,), *own, "time").sigmoid().item(), protocol.rollout.flow.sft_shift)
-        noised = clean * (1 - time) + normals(clean.shape, *own, "start") * time
-        is_context = protocol.feeds_back(number) and protocol.resizer.vae_size(size) == size
-        blocks.append(
-            FlowBlock(
-                ids[:length], torch.tensor([time, 0.0]), torch.stack([noised, clean]), torch.zeros(1), clean,
-                torch.from_numpy(np.array(image)),
-                clean if is_context else protocol.context_latent(image, number, own, device),
-            )
-        )  # fmt: skip
-        ids = ids[length:]
-    return [*blocks, TextBlock(ids, torch.zeros(len(ids)))] if len(ids) else blocks
+        return [*ids, self._bagel.tokens.im_end]

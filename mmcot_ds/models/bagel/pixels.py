@@ -1,4 +1,4 @@
-"""BAGEL's rule for resizing an image, and the order in which it cuts one into tokens."""
+"""BAGEL's rules for resizing an image, and the order in which it cuts an image into tokens."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from PIL import Image
 from torch import Tensor
 
 from mmcot_ds.config.bagel import LATENT_PIXELS, PATCH_GRID, PATCH_PIXELS, BagelConfig
-from mmcot_ds.media.image_processor import Grid, Patches
+from mmcot_ds.layers.visual_inputs import Grid, Patches
 
 Size = tuple[int, int]  # height and width, in pixels
 
@@ -14,30 +14,33 @@ _MOST_PIXELS = 1_806_336
 
 
 def fitted(size: Size, sides: tuple[int, int], stride: int) -> Size:
-    def scaled(by: float) -> Size:
-        height, width = (max(stride, stride * round(round(side * by) / stride)) for side in size)
+    """Scales a size to lie within the least and the most side, and rounds each side to a multiple of the stride."""
+
+    def scaled(size: Size, factor: float) -> Size:
+        height, width = (max(stride, stride * round(round(side * factor) / stride)) for side in size)
         return height, width
 
     least, most = sides
-    size = scaled(max(min(most / max(size), 1), least / min(size)))
+    size = scaled(size, max(min(most / max(size), 1), least / min(size)))
     if size[0] * size[1] > _MOST_PIXELS:
-        size = scaled(_MOST_PIXELS / (size[0] * size[1]))
-    return scaled(most / max(size)) if max(size) > most else size
+        size = scaled(size, _MOST_PIXELS / (size[0] * size[1]))
+    return scaled(size, most / max(size)) if max(size) > most else size
 
 
-def cut(planes: Tensor, side: int) -> Tensor:
-    """[channels, height, width] -> [tokens, side x side x channels], in reading order."""
+def patchify(planes: Tensor, side: int) -> Tensor:
+    """Cuts [channels, height, width] into [tokens, side x side x channels], in reading order."""
     squares = planes.unflatten(2, (-1, side)).unflatten(1, (-1, side))
     return squares.permute(1, 3, 2, 4, 0).flatten(2).flatten(0, 1)
 
 
-def joined(tokens: Tensor, grid: Grid, side: int) -> Tensor:
-    """The inverse of `cut`."""
+def unpatchify(tokens: Tensor, grid: Grid, side: int) -> Tensor:
+    """Undoes `patchify`."""
     squares = tokens.reshape(*grid, side, side, -1).permute(4, 0, 2, 1, 3)
     return squares.reshape(-1, grid[0] * side, grid[1] * side)
 
 
-def places(grid: Grid, table_side: int) -> Tensor:
+def table_rows(grid: Grid, table_side: int) -> Tensor:
+    """Returns each token's row in a square table of position embeddings, of which the image takes the top left."""
     return (torch.arange(grid[0])[:, None] * table_side + torch.arange(grid[1])).flatten()
 
 
@@ -49,12 +52,13 @@ def resize(image: Image.Image, size: Size) -> Image.Image:
     return image.resize(size[::-1], Image.Resampling.BICUBIC)
 
 
-def planes_of(image: Image.Image) -> Tensor:
+def normalised(image: Image.Image) -> Tensor:
+    """Returns the pixels as [3, height, width], with values from -1 to 1."""
     return (torch.from_numpy(np.array(image)).permute(2, 0, 1).float() / 255 - 0.5) / 0.5
 
 
 class Resizer:
-    """An input is resized by the VAE's rule. The result goes through that rule again, and through the ViT's."""
+    """Resizes as the original does: first by the VAE's rule, and then that result again for the VAE and for the ViT."""
 
     def __init__(self, config: BagelConfig) -> None:
         self._config = config
@@ -74,9 +78,9 @@ class Resizer:
 
     def vae_input(self, image: Image.Image) -> Tensor:
         size = image.height, image.width
-        return planes_of(resize(resize(image, self.input_size(size)), self.vae_size(size)))
+        return normalised(resize(resize(image, self.input_size(size)), self.vae_size(size)))
 
     def vit_input(self, image: Image.Image) -> Patches:
         size = image.height, image.width
-        planes = planes_of(resize(resize(image, self.input_size(size)), self.vit_size(size)))
-        return Patches(cut(planes, PATCH_PIXELS), places(self.patch_grid(size), PATCH_GRID))
+        planes = normalised(resize(resize(image, self.input_size(size)), self.vit_size(size)))
+        return Patches(patchify(planes, PATCH_PIXELS), table_rows(self.patch_grid(size), PATCH_GRID))

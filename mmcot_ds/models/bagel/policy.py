@@ -1,61 +1,72 @@
-"""BAGEL on our kernels. Each token goes through its own expert, and the two meet only in attention."""
+"""BAGEL's policy. Each token goes through one of the two experts, and the experts meet only in attention."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mmcot_ds.config.schema import ModelConfig
 from mmcot_ds.kernels import ops
 from mmcot_ds.layers import decoder
-from mmcot_ds.layers.vision_tower import Tower
-from mmcot_ds.media.packing import Queries, TokenBatch
-from mmcot_ds.media.sequence_format import PLACE, TOKEN
-from mmcot_ds.models.bagel.network import GENERATION, SUFFIXES, TIME_FEATURES, Architecture, part_of
-from mmcot_ds.models.bagel.sequence_format import PATCH, FlowProtocol
-from mmcot_ds.models.policy import Policy, Use
-from mmcot_ds.models.spec import Family
+from mmcot_ds.layers.batch import PLACE, TOKEN, Queries, TokenBatch
+from mmcot_ds.layers.vision_tower import VisionTower
+from mmcot_ds.models.bagel.network import EXPERT_SUFFIXES, TIME_FEATURES, Architecture, part_of
+from mmcot_ds.models.bagel.sequence_format import PATCH, BagelFormat
+from mmcot_ds.models.policy import Policy, Usage
 
-_KEY_MAKERS = ("input_layernorm", "k_proj", "v_proj", "k_norm")
+# The modules of a layer that its keys and values depend on.
+_KEY_AND_VALUE_MODULES = ("input_layernorm", "k_proj", "v_proj", "k_norm")
 
 
 @dataclass(frozen=True, eq=False)
-class _Inputs(decoder.LayerInputs):
-    """Between layers, the understanding expert's rows come first. Attention needs them in the batch's order."""
+class _ExpertInputs(decoder.LayerInputs):
+    """Between layers, rows are sorted by expert, with the understanding expert's first. Attention needs batch order."""
 
-    sizes: list[int]  # the rows of each expert that has any
-    order: Tensor | None = None  # of the batch's rows, by expert
-    inverse: Tensor | None = None
+    expert_sizes: list[int]  # the number of rows of each expert that has any
+    to_expert_order: Tensor | None = None  # None if there is only one expert
+    to_batch_order: Tensor | None = None
 
-    def merged(self, parts: Any) -> Tensor:
-        return parts[0] if self.inverse is None else torch.cat(list(parts)).index_select(0, self.inverse)
+    def experts(self, x: Tensor) -> list[tuple[Tensor, str]]:
+        """Returns each expert's rows of sorted hidden states, with the suffix of its modules' names."""
+        return list(zip(x.split(self.expert_sizes), EXPERT_SUFFIXES, strict=False))
+
+    def merge(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0] if self.to_batch_order is None else torch.cat(list(parts)).index_select(0, self.to_batch_order)
 
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
-        return (x,) if self.order is None else x.index_select(0, self.order).split(self.sizes)
+        return (
+            (x,) if self.to_expert_order is None else x.index_select(0, self.to_expert_order).split(self.expert_sizes)
+        )
 
 
-def _layer_body(layer: Any, x: Tensor, inputs: _Inputs) -> Tensor:
-    experts = list(zip(x.split(inputs.sizes), SUFFIXES.values(), strict=False))
-    q, k, v = map(inputs.merged, zip(*(decoder.project(layer, part, suffix) for part, suffix in experts), strict=True))
+def _layer_body(layer: Any, x: Tensor, inputs: _ExpertInputs) -> Tensor:
+    experts = inputs.experts(x)
+    projections = [decoder.before_attention(layer, rows, suffix) for rows, suffix in experts]
+    q, k, v = map(inputs.merge, zip(*projections, strict=True))
     attended = inputs.split(decoder.attend(layer.self_attn.layer_idx, q, k, v, inputs))
-    parts = [
-        decoder.finish(layer, part, mixed, suffix) for (part, suffix), mixed in zip(experts, attended, strict=True)
+    outputs = [
+        decoder.after_attention(layer, rows, attended_rows, suffix)
+        for (rows, suffix), attended_rows in zip(experts, attended, strict=True)
     ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 @cache
-def _frequencies() -> Tensor:
+def _time_frequencies() -> Tensor:
     return 10000 ** -(torch.arange(TIME_FEATURES // 2, dtype=torch.float64) / (TIME_FEATURES // 2))
 
 
 def _time_features(time: float) -> Tensor:
-    angles = _frequencies() * time
+    angles = _time_frequencies() * time
     return torch.cat([angles.cos(), angles.sin()])
 
 
 class Bagel(Policy):
+    """Takes over the modules of BAGEL's network. Latent tokens go to the generation expert, and all others don't."""
+
     language_model: Any
     time_embedder: Any
     vae2llm: Any
@@ -66,36 +77,43 @@ class Bagel(Policy):
     def __init__(
         self,
         network: nn.Module,
-        family: Family,
+        tower: VisionTower,
         architecture: Architecture,
-        protocol: FlowProtocol,
-        dtype: torch.dtype,
-        recompute: bool,
+        bagel: BagelFormat,
+        config: ModelConfig,
     ) -> None:
         super().__init__()
         for name, module in network.named_children():
             self.add_module(name, module)
-        self.dtype, self.recompute = dtype, recompute
-        self._tower = Tower(self, family, architecture, dtype, recompute)
-        self._inputs: tuple[Use, ...] = ("prompt_images", *(("drawn_images",) if protocol.feeds_back(0) else ()))
-        self._draws = protocol.rollout.max_images > 0
-        text, config = self.language_model.model, architecture.text_config
+        self.dtype = getattr(torch, config.dtype)
+        self._activation_checkpointing = config.activation_checkpointing
+        self._tower = tower
+        self._generates_images = bagel.rollout.max_images > 0
+        self._input_images: tuple[Usage, ...] = ("prompt_images",)
+        if bagel.feeds_back(0):
+            self._input_images += ("generated_images",)
+        model = self.language_model.model
         linears = [self.vae2llm, self.time_embedder.mlp[0], self.time_embedder.mlp[2]]
         self.shapes = decoder.kernel_shapes(
-            text, [*self.head_modules.values(), *linears], config, protocol.vocabulary, 0
+            model,
+            text_head=self.language_model.lm_head,
+            others=[self.llm2vae, *linears],
+            config=architecture.text_config,
+            vocabulary=bagel.vocabulary,
+            code_size=0,
         )
         exponents = torch.arange(0, self.shapes.head_dim, 2) / self.shapes.head_dim
-        self.register_buffer("_inv_freq", 1 / config.rope_parameters["rope_theta"] ** exponents, persistent=False)
-        for layer in text.layers:
+        theta = architecture.text_config.rope_parameters["rope_theta"]
+        self.register_buffer("_inv_freq", 1 / theta**exponents, persistent=False)
+        for layer in model.layers:
             decoder.install_layer(layer, _layer_body)
-        for modules, forward in (
-            ([text.embed_tokens], decoder.embed),
-            ([text.norm, getattr(text, "norm" + GENERATION)], decoder.norm),
-            (linears, decoder.linear),
-            (self.head_modules.values(), decoder.head),
-        ):
-            for module in modules:
-                decoder.install(module, forward)
+        decoder.install(model.embed_tokens, decoder.embed)
+        for suffix in EXPERT_SUFFIXES:
+            decoder.install(getattr(model, f"norm{suffix}"), decoder.norm)
+        for module in linears:
+            decoder.install(module, decoder.linear)
+        for module in self.head_modules.values():
+            decoder.install(module, decoder.head)
 
     @property
     def units(self) -> list[nn.Module]:
@@ -105,49 +123,57 @@ class Bagel(Policy):
     def head_modules(self) -> dict[str, Any]:
         return {"text": self.language_model.lm_head, "image": self.llm2vae}
 
-    def needs(self) -> dict[str, tuple[Use, ...]]:
-        """After the last layer's keys and values, an expert's weights serve only its own head."""
-        last, needs = f"language_model.model.layers.{self.shapes.layers - 1}.", {}
+    def needs(self) -> dict[str, tuple[Usage, ...]]:
+        needs: dict[str, tuple[Usage, ...]] = {}
         for name, _ in self.named_parameters():
-            final = name.startswith(("llm2vae", "language_model.lm_head", "language_model.model.norm")) or (
-                name.startswith(last) and not any(maker in name for maker in _KEY_MAKERS)
-            )
+            serves_only_its_head = self._serves_only_its_head(name)
             if part_of(name) == "vision":
-                needs[name] = self._inputs
+                needs[name] = self._input_images
             elif part_of(name) == "generation":
-                needs[name] = ("image", *(self._inputs if self._draws and not final else ()))
-            elif final:
+                # Text attends to the latents of input images, so a loss on text can reach this expert too.
+                reads_input_images = self._generates_images and not serves_only_its_head
+                needs[name] = ("image", *self._input_images) if reads_input_images else ("image",)
+            elif serves_only_its_head:
                 needs[name] = ("text",)
         return needs
 
+    def _serves_only_its_head(self, name: str) -> bool:
+        """What comes after the last layer's keys and values can no longer affect the other expert's tokens."""
+        if name.startswith(f"language_model.model.layers.{self.shapes.layers - 1}."):
+            return not any(module in name for module in _KEY_AND_VALUE_MODULES)
+        return name.startswith(("llm2vae", "language_model.lm_head", "language_model.model.norm"))
+
     def hidden_states(self, batch: TokenBatch) -> Tensor:
-        text, rows = self.language_model.model, batch.rows
+        model = self.language_model.model
+        rows = batch.rows
         angles = rows[:, 1:2].float() * self.get_buffer("_inv_freq")
-        inputs = _Inputs(batch, angles.cos(), angles.sin(), self.recompute, [len(rows)])
-        x = text.embed_tokens(rows[:, TOKEN], self.dtype)
-        for features in self._tower(batch.pictures, x.device):
-            held = rows[:0, TOKEN] if batch.picture_rows is None else batch.picture_rows
-            x = x.index_copy(0, held, features + self.vit_pos_embed.pos_embed[rows[held, PATCH]])
+        inputs = _ExpertInputs(batch, angles.cos(), angles.sin(), self._activation_checkpointing, [len(rows)])
+        x = model.embed_tokens(rows[:, TOKEN], self.dtype)
+        for features in self._tower(batch.images, x.device):
+            image_rows = rows[:0, TOKEN] if batch.image_rows is None else batch.image_rows
+            x = x.index_copy(0, image_rows, features + self.vit_pos_embed.pos_embed[rows[image_rows, PATCH]])
         if batch.latents:
             order = (rows[:, PLACE] >= 0).int().argsort(stable=True)
             latents = self._embed_latents(batch, order)
             sizes = [len(rows) - len(latents), len(latents)]
-            inputs = _Inputs(batch, inputs.cos, inputs.sin, self.recompute, sizes, order, order.argsort())
+            inputs = replace(inputs, expert_sizes=sizes, to_expert_order=order, to_batch_order=order.argsort())
             x = torch.cat([x.index_select(0, order[: sizes[0]]), latents])
-        for layer in text.layers:
+        for layer in model.layers:
             x = layer(x, inputs)
-        experts = zip(x.split(inputs.sizes), SUFFIXES.values(), strict=False)
-        return inputs.merged([getattr(text, f"norm{suffix}")(part) for part, suffix in experts])
+        return inputs.merge([getattr(model, f"norm{suffix}")(part) for part, suffix in inputs.experts(x)])
 
     def features(self, batch: TokenBatch, queries: Queries) -> dict[str, Tensor]:
         hidden = self.hidden_states(batch)
-        return {"text": hidden[queries.text], "image": hidden[queries.codes]}
+        return {"text": hidden[queries.text], "image": hidden[queries.image]}
 
-    def _embed_latents(self, batch: TokenBatch, order: Tensor) -> Tensor:
-        device, (first, _, second) = order.device, self.time_embedder.mlp
+    def _embed_latents(self, batch: TokenBatch, expert_order: Tensor) -> Tensor:
+        """Returns the sum of the embeddings of each latent token's values, time and place."""
+        device = expert_order.device
+        first_linear, _, second_linear = self.time_embedder.mlp
         values = [latents.values(device) for latents in batch.latents]
-        hidden = first(torch.stack([_time_features(latents.time) for latents in batch.latents]).to(device, self.dtype))
-        times = second(ops.swiglu(hidden, torch.ones_like(hidden)))
-        times = torch.cat([time.expand(len(each), -1) for time, each in zip(times, values, strict=True)])
-        places = batch.rows[order[len(order) - len(times) :], PLACE]
+        time_features = torch.stack([_time_features(latents.time) for latents in batch.latents])
+        hidden = first_linear(time_features.to(device, self.dtype))
+        times = second_linear(ops.swiglu(hidden, torch.ones_like(hidden)))  # This is SiLU, with batch-invariant bits.
+        times = torch.cat([time.expand(len(latent), -1) for time, latent in zip(times, values, strict=True)])
+        places = batch.rows[expert_order[len(expert_order) - len(times) :], PLACE]
         return self.vae2llm(torch.cat(values).to(self.dtype)) + times + self.latent_pos_embed.pos_embed[places]

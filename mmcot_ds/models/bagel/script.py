@@ -1,88 +1,87 @@
-"""The course of one of BAGEL's responses: text, an image by flow matching, that image as context, and so on."""
+"""Samples one of BAGEL's responses: a text, an image by flow matching, that image as context, and so on."""
 
 from collections.abc import Generator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
-from mmcot_ds.core.randomness import Address, normals, uniforms
-from mmcot_ds.core.trajectory import Block, FlowBlock, Prompt, TextBlock
-from mmcot_ds.media.flow import steps as flow
-from mmcot_ds.media.image_processor import Latents
-from mmcot_ds.media.script import Decode, Denoise, Draws, Extend, Script, text_feeds
+from mmcot_ds.core.randomness import uniforms
+from mmcot_ds.core.trajectory import Block, FlowBlock, TextBlock
+from mmcot_ds.media.flow.paths import image_address, sample_path
+from mmcot_ds.media.script import (
+    NO_TOKEN,
+    Branch,
+    Decode,
+    Denoise,
+    Draws,
+    Extend,
+    ResponseRequest,
+    Script,
+    text_inputs,
+)
 from mmcot_ds.models.bagel.network import LATENT_WIDTH
 from mmcot_ds.models.bagel.pixels import latent_grid
-from mmcot_ds.models.bagel.sequence_format import Branch, FlowProtocol, Layout
+from mmcot_ds.models.bagel.sequence_format import BagelFormat, Layout
 
 
-def respond(prompt: Prompt, protocol: FlowProtocol, address: Address, device: torch.device) -> Script:
-    """`address` ends with the sample's place in its group."""
-    config, prompt_rows = protocol.rollout, protocol.prompt_rows(prompt)[0]
+class _Text(NamedTuple):
+    block: TextBlock
+    ended: bool  # by the model itself, before the length limit
+    opens_image: bool
+
+
+def respond(request: ResponseRequest, bagel: BagelFormat) -> Script:
+    prompt = request.prompt
+    prompt_rows, _ = bagel.prompt_rows(prompt)
     blocks: list[Block] = []
-    for number in range(config.max_images + 1):
-        if number or not config.image_first:
-            text, ended, asks = yield from _write(protocol, number, address)
-            blocks.append(text)
-            if not asks:
-                return blocks, "eos" if ended else "length"
-        before = protocol.lay_out(prompt, prompt_rows, blocks)
-        blocks.append((yield from _draw(prompt, before, protocol, number, address, device)))
-        if not protocol.feeds_back(number):
+    for number in range(request.config.max_images + 1):
+        if number or not request.config.image_first:
+            text = yield from _sample_text(request, bagel, number)
+            blocks.append(text.block)
+            if not text.opens_image:
+                return blocks, "eos" if text.ended else "length"
+        before = bagel.lay_out(prompt, prompt_rows, blocks)
+        image = yield from _sample_image(request, bagel, number, before)
+        blocks.append(image)
+        if not bagel.feeds_back(number):
             break
-        after, opener = protocol.lay_out(prompt, prompt_rows, blocks), before.sites[-1].opener
-        yield Extend(Branch(opener, after.rows[opener:-1], after.fillers[len(before.fillers) :]))
+        after = bagel.lay_out(prompt, prompt_rows, blocks)
+        opener = before.sites[-1].opener
+        yield Extend(Branch(opener, after.rows[opener:-1], after.visual_inputs[len(before.visual_inputs) :]))
     return blocks, "eos"
 
 
-def _write(
-    protocol: FlowProtocol, drawn: int, address: Address
-) -> Generator[Decode, Draws, tuple[TextBlock, bool, bool]]:
-    """A text block, whether it ended by itself, and whether an image is to follow."""
-    config, tokens = protocol.rollout, protocol.tokens
-    *noise, last_noise = uniforms(config.max_text_tokens + 1, *address, "text", drawn).tolist()
-    due, ends = (tokens.im_end, ()) if config.force_caps else (-1, (tokens.im_end,))
-    ids, log_probs, *_ = yield Decode(text_feeds(tokens.im_start, noise, False, due), ends)
+def _sample_text(request: ResponseRequest, bagel: BagelFormat, images_before: int) -> Generator[Decode, Draws, _Text]:
+    config = request.config
+    tokens = bagel.tokens
+    *noise, decision_noise = uniforms(config.max_text_tokens + 1, *request.address, "text", images_before).tolist()
+    inputs = text_inputs(tokens.im_start, noise, False, forced_last=tokens.im_end if config.force_caps else NO_TOKEN)
+    ids, log_probs, *_ = yield Decode(inputs, () if config.force_caps else (tokens.im_end,))
     ended = int(ids[-1]) == tokens.im_end
-    asks = ended and drawn < config.max_images
-    if asks and config.flow.ask == "marker" and not config.force_caps:
-        asks = config.flow.marker in protocol.spell(ids.tolist())
-    if asks:  # the image sees `im_end`, so that is fed even where nothing is to be decided
-        due = tokens.vision_start if config.force_caps else -1
-        decision = yield Decode(text_feeds(tokens.im_end, [last_noise], True, due))
-        if protocol.decides(drawn):
-            ids, log_probs = torch.cat([ids, decision.tokens]), torch.cat([log_probs, decision.log_probs])
-            asks = int(decision.tokens) == tokens.vision_start
-    return TextBlock(ids, log_probs), ended, asks
+    opens_image = ended and images_before < config.max_images
+    if opens_image and config.flow.ask == "marker" and not config.force_caps:
+        opens_image = config.flow.marker in bagel.decode_text(ids.tolist())
+    if opens_image:
+        # The image attends to `im_end`, so that token is fed even where no decision is sampled.
+        forced_last = tokens.vision_start if config.force_caps else NO_TOKEN
+        decision = yield Decode(text_inputs(tokens.im_end, [decision_noise], True, forced_last))
+        if bagel.samples_decision(images_before):
+            ids = torch.cat([ids, decision.tokens])
+            log_probs = torch.cat([log_probs, decision.log_probs])
+            opens_image = int(decision.tokens) == tokens.vision_start
+    return _Text(TextBlock(ids, log_probs), ended, opens_image)
 
 
-def _draw(
-    prompt: Prompt, layout: Layout, protocol: FlowProtocol, number: int, address: Address, device: torch.device
+def _sample_image(
+    request: ResponseRequest, bagel: BagelFormat, number: int, context: Layout
 ) -> Generator[Denoise, Any, FlowBlock]:
-    config, size = protocol.rollout.flow, protocol.drawing_size(prompt)
-    # A group shares its window, so that its advantages compare like with like.
-    grid, window, address = latent_grid(size), flow.window(config, (*address[:-1], number)), (*address, "image", number)
-    x, steps = normals((grid[0] * grid[1], LATENT_WIDTH), *address, "start").to(device), flow.schedule(config, window)
-    states, log_probs = [], []
-    for index, step in enumerate(steps):
-        noised, count = Latents(x.to, step.time), flow.contexts_at(step.time, config)
-        velocities = yield Denoise(protocol.branches(prompt, layout.rows, layout.sites[-1], grid, noised, count))
-        states += [x] if index == window.start else []
-        x = mean = step.mean(x, flow.guide(velocities, config))
-        if step.noise:
-            x = mean + normals(x.shape, *address, index).to(device) * step.variance**0.5
-        if index in window:
-            states.append(x)
-            log_probs.append(step.log_prob(mean, x))
-    if not x.isfinite().all():
-        raise FloatingPointError("The model's velocities are not finite: its weights are damaged or have diverged.")
-    pixels = protocol.autoencoder.pixels(x, grid, device)
-    return FlowBlock(
-        token_ids=torch.tensor(protocol.forced_ids(size, number), dtype=torch.int64),
-        times=torch.tensor([steps[window.start].time, *(steps[index].next_time for index in window)]),
-        states=torch.stack(states).cpu(),
-        old_log_probs=torch.stack(log_probs).cpu(),
-        latent=x.cpu(),
-        pixels=pixels,
-        context_latent=protocol.context_latent(Image.fromarray(pixels.numpy()), number, address, device),
-    )
+    size = bagel.generated_size(request.prompt.images)
+    grid = latent_grid(size)
+    branches = partial(bagel.branches, request.prompt, context.rows, context.sites[-1], grid)
+    path = yield from sample_path(request, number, (grid[0] * grid[1], LATENT_WIDTH), branches)
+    pixels = bagel.autoencoder.pixels(path.latent, grid, request.device)
+    image = Image.fromarray(pixels.numpy())
+    context_latent = bagel.context_latent(image, number, image_address(request, number), request.device)
+    return path.block(torch.tensor(bagel.forced_ids(size, number), dtype=torch.int64), pixels, context_latent)

@@ -1,11 +1,11 @@
-"""How BAGEL's blocks follow one another, where they stand, and what each sees.
+"""How BAGEL's texts and images follow one another, which positions they have, and what each attends to.
 
-A text block is `im_start`, text, `im_end`. An image is a VAE block and then a ViT block, each between `vision_start`
-and `vision_end`; all of such a block stands at one position and sees all of itself. A noised block branches off the
-sequence, and nothing later sees it.
+A text is `im_start`, its tokens, and `im_end`. An image is a VAE part and then a ViT part, each between `vision_start`
+and `vision_end`. All tokens of such a part have one position and attend to one another. A noised latent branches off
+the sequence in the same form, and no later token attends to it.
 
-A prompt ends with the token that opens the response. An image's `vision_start`, its opener, belongs to the block
-before it if the model sampled it, and the `im_start` after an image belongs to the image.
+A prompt ends with the token that opens the response. An image's first `vision_start` is called its opener. The opener
+belongs to the text block before it if the model sampled it. The `im_start` after an image belongs to the image's block.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from cachetools import LRUCache
 from PIL import Image
 from torch import Tensor
 
@@ -22,49 +23,49 @@ from mmcot_ds.config.bagel import LATENT_GRID, LATENT_PIXELS, PATCH_GRID, PATCH_
 from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.core.randomness import Address
 from mmcot_ds.core.trajectory import Block, FlowBlock, Prompt, Trajectory
-from mmcot_ds.media.image_processor import Filler, Grid, Latents, Picture
-from mmcot_ds.media.sequence_format import MASKED, PLACE, POSITIONS, TOKEN, TokenProtocol
+from mmcot_ds.layers.batch import PLACE, POSITIONS, TOKEN
+from mmcot_ds.layers.visual_inputs import Grid, InputImage, Latents, VisualInput
+from mmcot_ds.media.flow.medium import image_of
+from mmcot_ds.media.script import Branch
+from mmcot_ds.media.sequence_format import MASKED, SequenceFormat
 from mmcot_ds.models.bagel.autoencoder import Autoencoder
 from mmcot_ds.models.bagel.network import LATENT_WIDTH
-from mmcot_ds.models.bagel.pixels import Resizer, Size, latent_grid, places
+from mmcot_ds.models.bagel.pixels import Resizer, Size, latent_grid, table_rows
 
-# Columns after the usual ones, which decoding leaves out. PLACE is a latent's row in its table, and PATCH a patch's.
-PATCH, AHEAD = 5, 6
-_REMEMBERED_LATENTS = 256  # of prompts' images, at up to 1 MiB each
+TOKENS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>")
+
+# BAGEL's input rows have two more columns, which decode steps leave out. PLACE holds a latent token's row in the table
+# of position embeddings, PATCH holds the same for a ViT patch, and LOOKAHEAD how many later tokens a row attends to.
+PATCH = 5
+LOOKAHEAD = 6
+
+_CACHED_LATENTS = 256  # of prompts' images, at up to 1 MiB each
 
 
-class Tokens(NamedTuple):
+class SpecialTokens(NamedTuple):
+    """The ids of `TOKENS`. The last two are placeholders, whose embeddings are never used."""
+
     im_start: int
     im_end: int
     vision_start: int
     vision_end: int
-    latent: int  # these two only hold places, and are never embedded as such
+    latent: int
     patch: int
 
 
-class Site(NamedTuple):
-    """Where an image is drawn, as the number of tokens in its context."""
+class ImageSite(NamedTuple):
+    """Where an image is generated, given as the number of tokens in two of its contexts."""
 
-    opener: int
-    without_text: int
-
-
-class Branch(NamedTuple):
-    """Rows that follow the first `start` tokens of a sequence. They end with a noised block, or extend the sequence."""
-
-    start: int
-    rows: Tensor
-    fillers: Sequence[Filler]
+    opener: int  # the whole context
+    without_text: int  # the context without the last text
 
 
 class Layout(NamedTuple):
+    """A prompt and a response, or the first blocks of one, as input rows."""
+
     rows: Tensor
-    fillers: list[Filler]  # the response's
-    sites: list[Site]  # of each image that was drawn, and last, of one that would be drawn next
-
-
-def image_of(block: FlowBlock) -> Image.Image:
-    return Image.fromarray(block.pixels.numpy())
+    visual_inputs: list[VisualInput]  # those of the response
+    sites: list[ImageSite]  # of each generated image, and last of the image that would be generated next
 
 
 def size_of(block: FlowBlock) -> Size:
@@ -72,13 +73,15 @@ def size_of(block: FlowBlock) -> Size:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlowProtocol(TokenProtocol):
-    tokens: Tokens
+class BagelFormat(SequenceFormat):
+    """Lays out BAGEL's sequences. An image's `grid` is its size in pixels, from which both its token grids follow."""
+
+    tokens: SpecialTokens
     model: BagelConfig
     rollout: RolloutConfig
     autoencoder: Autoencoder
-    spell: Callable[[list[int]], str]
-    remembered: dict[str, Tensor] = field(default_factory=dict)
+    decode_text: Callable[[list[int]], str]
+    prompt_latents: LRUCache[str, Tensor] = field(default_factory=partial(LRUCache, _CACHED_LATENTS))
 
     @property
     def resizer(self) -> Resizer:
@@ -88,172 +91,193 @@ class FlowProtocol(TokenProtocol):
     def placeholders(self) -> tuple[int, ...]:
         return self.tokens.latent, self.tokens.patch
 
-    def decides(self, drawn: int) -> bool:
-        """Whether one more token is sampled after `im_end`, to open an image or end the response."""
-        return self.rollout.flow.ask == "token" and drawn < self.rollout.max_images
+    def samples_decision(self, images_before: int) -> bool:
+        """Returns whether one more token is sampled after `im_end`, which opens an image or ends the response."""
+        return self.rollout.flow.ask == "token" and images_before < self.rollout.max_images
 
     def feeds_back(self, number: int) -> bool:
+        """Returns whether the response's image of this number becomes context for what follows it."""
         return not (self.rollout.flow.end_on_image and number + 1 == self.rollout.max_images)
 
-    def may_draw(self, trajectory: Trajectory, config: RolloutConfig) -> list[bool]:
+    def may_open_image(self, trajectory: Trajectory, config: RolloutConfig) -> list[bool]:
         flags = []
-        for block, drawn in trajectory.text_blocks_after_images:
+        for block, images_before in trajectory.text_blocks_after_images:
             ended = trajectory.valid or block is not trajectory.blocks[-1]
-            flags += [False] * (len(block.token_ids) - 1) + [ended and self.decides(drawn)]
+            flags += [False] * (len(block.token_ids) - 1) + [ended and self.samples_decision(images_before)]
         return flags
 
-    def mask(self, logits: Tensor, may_draw: Tensor) -> Tensor:
-        """Only a token that can follow a block may decide, so that none becomes part of the answer's text."""
-        if not self.decides(0):
+    def mask(self, logits: Tensor, may_open_image: Tensor) -> Tensor:
+        """The decision is drawn from the tokens that can follow a text, so that it never adds to the answer."""
+        if not self.samples_decision(0):
             return logits
-        masked = logits.masked_fill(may_draw[:, None], MASKED)
+        masked = logits.masked_fill(may_open_image[:, None], MASKED)
         for token in (self.tokens.vision_start, self.tokens.im_start, self.tokens.im_end):
             masked[:, token] = logits[:, token]
         return masked
 
-    def held_by_pictures(self, rows: Tensor) -> Tensor:
+    def filled_by_tower(self, rows: Tensor) -> Tensor:
         return rows[:, PATCH] >= 0
 
-    def sees_ahead(self, rows: Tensor) -> Tensor:
-        return rows[:, AHEAD]
+    def lookahead(self, rows: Tensor) -> Tensor:
+        return rows[:, LOOKAHEAD]
 
-    def drawing_size(self, prompt: Prompt) -> Size:
+    def generated_size(self, prompt_images: Sequence[str] = ()) -> Size:
+        """Returns a generated image's size: the configured one, that of the prompt's last image, or the largest."""
         flow = self.rollout.flow
         if flow.height is not None and flow.width is not None:
             return flow.height, flow.width
-        most = self.model.vae_sides[1]
-        return self.resizer.input_size(self.gallery(prompt.images[-1]).grid) if prompt.images else (most, most)
+        if prompt_images:
+            return self.resizer.input_size(self.find_image(prompt_images[-1]).grid)
+        return self.model.vae_sides[1], self.model.vae_sides[1]
 
     @property
-    def most_latents(self) -> int:
-        """In a noised block."""
-        rows, columns = latent_grid(self.drawing_size(Prompt(torch.empty(0))))
+    def most_latent_tokens(self) -> int:
+        rows, columns = latent_grid(self.generated_size())
         return rows * columns
 
     def longest_response(self, config: RolloutConfig) -> int:
-        image = self.most_latents + (self.model.vit_sides[1] // PATCH_PIXELS) ** 2 + 4
         if config.flow.height is not None:
-            image = len(self.image_ids(self.drawing_size(Prompt(torch.empty(0)))))
+            image = len(self.image_ids(self.generated_size()))
+        else:
+            image = self.most_latent_tokens + (self.model.vit_sides[1] // PATCH_PIXELS) ** 2 + 4
         return config.max_text_tokens + config.max_images * (image + 2 + config.max_text_tokens)
 
     def image_ids(self, size: Size) -> list[int]:
-        """Where only text is wanted, an image is its ViT block alone."""
-        tokens, (height, width), (rows, columns) = (
-            self.tokens,
-            self.resizer.vae_size(size),
-            self.resizer.patch_grid(size),
-        )
+        """Returns the tokens of an image in the context. If no image is to be generated, it has only its ViT part."""
+        tokens = self.tokens
+        height, width = self.resizer.vae_size(size)
+        rows, columns = self.resizer.patch_grid(size)
         latents = [tokens.vision_start, *[tokens.latent] * (height * width // LATENT_PIXELS**2), tokens.vision_end]
         patches = [tokens.vision_start, *[tokens.patch] * (rows * columns), tokens.vision_end]
         return latents + patches if self.rollout.max_images else patches
 
     def forced_ids(self, size: Size, number: int) -> list[int]:
-        """The `token_ids` of a response's image."""
-        opened = self.decides(number) or (self.rollout.image_first and not number)
+        """Returns the `token_ids` of the block of the response's image of this number."""
         ids = [*self.image_ids(size), self.tokens.im_start] if self.feeds_back(number) else [self.tokens.vision_start]
-        return ids[opened:]
+        is_opened = self.samples_decision(number) or (self.rollout.image_first and number == 0)
+        return ids[1:] if is_opened else ids
 
-    def encode(self, planes: Tensor, address: Address, device: torch.device) -> Tensor:
-        return self.autoencoder.encode(planes, (*address, "vae") if self.model.sample_latents else None, device)
+    def encode(self, pixels: Tensor, address: Address, device: torch.device) -> Tensor:
+        """Returns the VAE's latent for normalised pixels [3, height, width]."""
+        return self.autoencoder.encode(pixels, (*address, "vae") if self.model.sample_latents else None, device)
 
     def context_latent(self, image: Image.Image, number: int, address: Address, device: torch.device) -> Tensor:
+        """Returns the latent with which a generated image is fed back, or an empty one if it is not."""
         if not self.feeds_back(number):
             return torch.empty(0, LATENT_WIDTH)
         return self.encode(self.resizer.vae_input(image), address, device)
 
-    def prompt_rows(self, prompt: Prompt) -> tuple[Tensor, list[Filler]]:
-        rows, fillers = self._text_rows(prompt.ids), []
-        openers = (prompt.ids == self.tokens.vision_start).nonzero()[:, 0].tolist()
-        for key, opener in zip(prompt.images, openers[:: 2 if self.rollout.max_images else 1], strict=False):
-            picture = self.gallery(key)
-            fillers += self._mark_image(rows, opener, picture, partial(self._prompt_latent, picture))
-        return _positioned(rows, 0), fillers
+    def prompt_rows(self, prompt: Prompt) -> tuple[Tensor, list[VisualInput]]:
+        rows = self._text_rows(prompt.ids)
+        visual_inputs = []
+        part_starts = (prompt.ids == self.tokens.vision_start).nonzero()[:, 0].tolist()
+        openers = part_starts[::2] if self.rollout.max_images else part_starts
+        for key, opener in zip(prompt.images, openers, strict=False):
+            image = self.find_image(key)
+            visual_inputs += self._mark_image(rows, opener, image, partial(self.prompt_latent, image))
+        return _with_positions(rows, 0), visual_inputs
+
+    def prompt_latent(self, image: InputImage, device: torch.device) -> Tensor:
+        """Returns the latent of a prompt's image. Its noise is addressed by the file, so every rank gets the same."""
+        if image.key not in self.prompt_latents:
+            self.prompt_latents[image.key] = self.encode(self.resizer.vae_input(image.image()), (image.key,), device)
+        return self.prompt_latents[image.key].to(device)
 
     def lay_out(self, prompt: Prompt, prompt_rows: Tensor, blocks: Sequence[Block]) -> Layout:
-        """Prompt and response."""
+        """Returns the rows of the prompt and of these blocks of its response."""
         rows = torch.cat([prompt_rows, *(self._text_rows(block.token_ids) for block in blocks)])
-        fillers: list[Filler] = []
-        sites, end, without_text = [], len(prompt_rows), self._before_last_text(prompt)
+        visual_inputs: list[VisualInput] = []
+        sites = []
+        end = len(prompt_rows)
+        without_text = self._start_of_last_text(prompt)
         for block in blocks:
             end += len(block.token_ids)
-            if isinstance(block, FlowBlock):
-                fed_back = len(block.context_latent) > 0
-                sites.append(Site(end - 1 - fed_back * len(self.image_ids(size_of(block))), without_text))
-                if fed_back:
-                    fillers += self._mark_image(rows, sites[-1].opener, self._picture(block), block.context_latent.to)
-                without_text = end - 1
-        opened = not blocks or self.decides(len(sites))
-        return Layout(_positioned(rows, 0), fillers, [*sites, Site(end - opened, without_text)])
+            if not isinstance(block, FlowBlock):
+                continue
+            opener = end - 1
+            if len(block.context_latent):
+                opener -= len(self.image_ids(size_of(block)))
+                visual_inputs += self._mark_image(rows, opener, self._as_input(block), block.context_latent.to)
+            sites.append(ImageSite(opener, without_text))
+            without_text = end - 1
+        ends_with_opener = not blocks or self.samples_decision(len(sites))
+        sites.append(ImageSite(end - 1 if ends_with_opener else end, without_text))
+        return Layout(_with_positions(rows, 0), visual_inputs, sites)
 
     def branches(
-        self, prompt: Prompt, rows: Tensor, site: Site, grid: Grid, latents: Latents, count: int
+        self, prompt: Prompt, rows: Tensor, site: ImageSite, grid: Grid, latents: Latents, count: int
     ) -> list[Branch]:
-        """A noised block in the first `count` of three contexts: everything, no last text, and the prompt's text."""
-        nothing, noised = rows[:0], self.noised_rows(grid)
-        contexts = [(site.opener, nothing), (site.without_text, nothing), (len(prompt.ids) - 1, nothing)]
+        """Places a noised latent in the first `count` of the three contexts of guidance.
+
+        Those are the whole context, the context without its last text, and the prompt without its images.
+        """
+        no_rows = rows[:0]
+        contexts = [(site.opener, no_rows), (site.without_text, no_rows), (len(prompt.ids) - 1, no_rows)]
         if prompt.images and count == 3:
-            ids, of_images = prompt.ids[:-1], torch.tensor(self.tokens[2:])
-            contexts[2] = 0, self._text_rows(ids[~torch.isin(ids, of_images)])
-        return [
-            Branch(
-                start, _positioned(torch.cat([text, noised]), int(rows[start - 1, 1]) + 1 if start else 0), [latents]
-            )
-            for start, text in contexts[:count]
-        ]
+            ids = prompt.ids[:-1]
+            image_tokens = torch.tensor([self.tokens.vision_start, self.tokens.vision_end, *self.placeholders])
+            contexts[2] = 0, self._text_rows(ids[~torch.isin(ids, image_tokens)])
+        noised = self.noised_rows(grid)
+        branches = []
+        for start, text in contexts[:count]:
+            first_position = int(rows[start - 1, POSITIONS.start]) + 1 if start else 0
+            branches.append(Branch(start, _with_positions(torch.cat([text, noised]), first_position), [latents]))
+        return branches
 
     def noised_rows(self, grid: Grid) -> Tensor:
-        tokens = self.tokens
-        rows = self._text_rows(torch.tensor([tokens.vision_start, *[0] * (grid[0] * grid[1]), tokens.vision_end]))
-        _mark_block(rows, 0, PLACE, places(grid, LATENT_GRID))
+        """Returns the rows of a noised latent, which have no positions yet."""
+        ids = [self.tokens.vision_start, *[0] * (grid[0] * grid[1]), self.tokens.vision_end]
+        rows = self._text_rows(torch.tensor(ids))
+        _mark_part(rows, 0, PLACE, table_rows(grid, LATENT_GRID))
         return rows
 
     def _text_rows(self, ids: Tensor) -> Tensor:
-        rows = torch.zeros(len(ids), AHEAD + 1, dtype=torch.int64)
-        rows[:, TOKEN], rows[:, PLACE], rows[:, PATCH] = ids, -1, -1
+        rows = torch.zeros(len(ids), LOOKAHEAD + 1, dtype=torch.int64)
+        rows[:, TOKEN] = ids
+        rows[:, PLACE] = -1
+        rows[:, PATCH] = -1
         return rows
 
     def _mark_image(
-        self, rows: Tensor, opener: int, picture: Picture, latent: Callable[[torch.device], Tensor]
-    ) -> list[Filler]:
-        fillers: list[Filler] = [picture]
+        self, rows: Tensor, opener: int, image: InputImage, latent: Callable[[torch.device], Tensor]
+    ) -> list[VisualInput]:
+        """Marks the rows of the image that begins at `opener`, and returns what fills them."""
+        visual_inputs: list[VisualInput] = [image]
+        vit_start = opener
         if self.rollout.max_images:
-            grid = latent_grid(self.resizer.vae_size(picture.grid))
-            opener = _mark_block(rows, opener, PLACE, places(grid, LATENT_GRID))
-            fillers.append(Latents(latent, 0.0))
-        _mark_block(rows, opener, PATCH, places(self.resizer.patch_grid(picture.grid), PATCH_GRID))
-        return fillers
+            grid = latent_grid(self.resizer.vae_size(image.grid))
+            vit_start = _mark_part(rows, opener, PLACE, table_rows(grid, LATENT_GRID))
+            visual_inputs.append(Latents(latent, 0.0))
+        _mark_part(rows, vit_start, PATCH, table_rows(self.resizer.patch_grid(image.grid), PATCH_GRID))
+        return visual_inputs
 
-    def _before_last_text(self, prompt: Prompt) -> int:
+    def _start_of_last_text(self, prompt: Prompt) -> int:
+        """Returns where the text that ends the prompt begins, or the prompt's end if it ends with an image."""
         ids = prompt.ids[:-1]
         ends_with_text = len(ids) > 0 and ids[-1] == self.tokens.im_end
         return int((ids == self.tokens.im_start).nonzero()[-1]) if ends_with_text else len(ids)
 
-    def _picture(self, block: FlowBlock) -> Picture:
-        key = f"drawn-{size_of(block)}-{hashlib.sha256(block.pixels.numpy().tobytes()).hexdigest()}"
-        return Picture(
-            key, size_of(block), None, lambda: [self.resizer.vit_input(image_of(block))], partial(image_of, block)
+    def _as_input(self, block: FlowBlock) -> InputImage:
+        return InputImage(
+            key=f"generated-{size_of(block)}-{hashlib.sha256(block.pixels.numpy().tobytes()).hexdigest()}",
+            grid=size_of(block),
+            codes=None,
+            patches=lambda: [self.resizer.vit_input(image_of(block))],
+            image=partial(image_of, block),
         )
 
-    def _prompt_latent(self, picture: Picture, device: torch.device) -> Tensor:
-        """Its noise is addressed by the file, so a prompt's latent is the same wherever and whenever it is needed."""
-        if (latent := self.remembered.pop(picture.key, None)) is None:
-            latent = self.encode(self.resizer.vae_input(picture.image()), (picture.key,), device)
-        self.remembered[picture.key] = latent
-        if len(self.remembered) > _REMEMBERED_LATENTS:
-            del self.remembered[next(iter(self.remembered))]
-        return latent.to(device)
 
-
-def _mark_block(rows: Tensor, opener: int, column: int, table_rows: Tensor) -> int:
-    """Returns where the block ends."""
-    end = opener + len(table_rows) + 2
-    rows[opener + 1 : end - 1, column], rows[opener + 1 : end - 1, TOKEN] = table_rows, 0
-    rows[opener:end, AHEAD] = torch.arange(end - opener).flip(0)
+def _mark_part(rows: Tensor, start: int, column: int, embedding_rows: Tensor) -> int:
+    """Marks the VAE or ViT part whose `vision_start` is at `start`, and returns the index after its `vision_end`."""
+    end = start + len(embedding_rows) + 2
+    rows[start + 1 : end - 1, column] = embedding_rows
+    rows[start + 1 : end - 1, TOKEN] = 0
+    rows[start:end, LOOKAHEAD] = torch.arange(end - start).flip(0)
     return end
 
 
-def _positioned(rows: Tensor, first: int) -> Tensor:
-    """The position advances after each row that ends a block, and a text token is a block of its own."""
-    advances = (rows[:, AHEAD] == 0).long()
+def _with_positions(rows: Tensor, first: int) -> Tensor:
+    """Fills in the positions, which advance after each text token and after each whole part of an image."""
+    advances = (rows[:, LOOKAHEAD] == 0).long()
     rows[:, POSITIONS] = (first + advances.cumsum(0) - advances)[:, None]
     return rows

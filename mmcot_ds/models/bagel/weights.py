@@ -1,4 +1,4 @@
-"""Fills a module from a safetensors file, which must hold exactly its tensors."""
+"""Fills a module from a safetensors file, which must hold exactly the module's tensors."""
 
 from pathlib import Path
 from typing import Any
@@ -8,37 +8,43 @@ from torch import nn
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.models.files import open_weights
 
-_NAMED = 5  # faults of each kind
+_FAULTS_NAMED = 5  # of each kind, in an error message
 
 
 def stored_shapes(path: Path, setting: str) -> dict[str, list[int]]:
+    """Returns the shape of each tensor in the file, from its header alone."""
+    shapes = {}
     with open_weights(path, setting) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        for name, found in slices.items():
-            if found.get_dtype() not in ("F32", "BF16", "F16"):
-                raise InputError(f"{setting}: in '{path}', {name} is {found.get_dtype()}, which is not supported.")
-        return {name: found.get_shape() for name, found in slices.items()}
+        for name in file.keys():  # noqa: SIM118
+            tensor = file.get_slice(name)
+            if tensor.get_dtype() not in ("F32", "BF16", "F16"):
+                raise InputError(f"{setting}: in '{path}', {name} is {tensor.get_dtype()}, which is not supported.")
+            shapes[name] = tensor.get_shape()
+    return shapes
 
 
 def check_fits(module: nn.Module, path: Path, setting: str) -> None:
-    """Reads only the file's header."""
-    found, wanted = stored_shapes(path, setting), {name: list(p.shape) for name, p in module.named_parameters()}
+    """Checks that the file has each of the module's parameters in its shape, and nothing else."""
+    stored = stored_shapes(path, setting)
+    wanted = {name: list(parameter.shape) for name, parameter in module.named_parameters()}
+    misshapen = [name for name, shape in wanted.items() if stored.get(name, shape) != shape]
     faults = {
-        "Missing": [name for name in wanted if name not in found],
-        "Extra": [name for name in found if name not in wanted],
-        "Misshapen": [f"{n} is {found[n]}, not {shape}" for n, shape in wanted.items() if found.get(n, shape) != shape],
+        "Missing": [name for name in wanted if name not in stored],
+        "Extra": [name for name in stored if name not in wanted],
+        "Misshapen": [f"{name} is {stored[name]}, not {wanted[name]}" for name in misshapen],
     }
-    lines = [
-        f"{kind}: {'; '.join(names[:_NAMED])}{f'; and {len(names) - _NAMED} more' * (len(names) > _NAMED)}."
-        for kind, names in faults.items()
-        if names
-    ]
-    if lines:
-        raise InputError(f"{setting}: '{path}' doesn't fit the model. {' '.join(lines)}")
+    sentences = [f"{kind}: {_first_few(items)}." for kind, items in faults.items() if items]
+    if sentences:
+        raise InputError(f"{setting}: '{path}' doesn't fit the model. {' '.join(sentences)}")
+
+
+def _first_few(items: list[str]) -> str:
+    rest = [f"and {len(items) - _FAULTS_NAMED} more"] if len(items) > _FAULTS_NAMED else []
+    return "; ".join(items[:_FAULTS_NAMED] + rest)
 
 
 def fill(module: nn.Module, path: Path, setting: str) -> Any:
-    """The tensors stay mapped from the file, in its dtypes, so the ranks of a host share one copy."""
+    """Gives the module the file's tensors. They stay memory-mapped, so the ranks of a host share one copy."""
     check_fits(module, path, setting)
     with open_weights(path, setting) as file:
         module.load_state_dict({name: file.get_tensor(name) for name in module.state_dict()}, assign=True)

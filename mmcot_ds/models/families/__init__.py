@@ -1,17 +1,19 @@
-"""What differs between model families, by transformers' `model_type`."""
+"""The table of model families, by the `model_type` in their config. A model of any other type is refused."""
 
-from mmcot_ds.models.families.janus import Janus
-from mmcot_ds.models.families.qwen_vl import Qwen3VL, Qwen25VL
-from mmcot_ds.models.families.smolvlm import Idefics3, SmolVLM
-from mmcot_ds.models.spec import Family
+from mmcot_ds.models.bagel.spec import BagelSpec
+from mmcot_ds.models.families.janus import JanusSpec
+from mmcot_ds.models.families.qwen_vl import Qwen3VLSpec, Qwen25VLSpec
+from mmcot_ds.models.families.smolvlm import Idefics3Spec, SmolVLMSpec
+from mmcot_ds.models.spec import ModelSpec
 
-FAMILIES: dict[str, Family] = {
-    "llama": Family(),
-    "qwen2": Family(),
-    "qwen3": Family(),
-    "idefics3": Idefics3(),
-    "smolvlm": SmolVLM(),
-    "qwen2_5_vl": Qwen25VL(),
-    "qwen3_vl": Qwen3VL(),
-    "janus": Janus(),
+FAMILIES: dict[str, ModelSpec] = {
+    "llama": ModelSpec(),
+    "qwen2": ModelSpec(),
+    "qwen3": ModelSpec(),
+    "idefics3": Idefics3Spec(),
+    "smolvlm": SmolVLMSpec(),
+    "qwen2_5_vl": Qwen25VLSpec(),
+    "qwen3_vl": Qwen3VLSpec(),
+    "janus": JanusSpec(),
+    "bagel": BagelSpec(),
 }

@@ -1,6 +1,7 @@
-"""Janus-Pro, which sees through a vision tower and draws the codes of its own VQ model."""
+"""Janus-Pro, a vision-language model that also generates images, as the codes of its own VQ model."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,54 +10,60 @@ from PIL import Image
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from mmcot_ds.config.schema import VisionConfig
+from mmcot_ds.config.schema import ModelConfig, VisionConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.third_party import deterministic_library_kernels
 from mmcot_ds.layers import decoder
-from mmcot_ds.media.codes.codec import Codec
-from mmcot_ds.media.image_processor import Grid, Patches, TowerSight
-from mmcot_ds.models.added_codes import Codes
+from mmcot_ds.layers.image_modules import ImageModules
+from mmcot_ds.layers.visual_inputs import Grid, Patches
+from mmcot_ds.media.image_processor import ImageProcessor, TransformersImageProcessor
+from mmcot_ds.models.added_codes import code_medium
 from mmcot_ds.models.files import ModelFiles
-from mmcot_ds.models.spec import Family, last_hidden_state, projected
+from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.models.spec import ModelSpec, encode_tile, project_features
 
-_PROCESSOR = "JanusImageProcessorPil"
-_VQ = "model.vqmodel"
+_PROCESSOR_CLASS = "JanusImageProcessorPil"
+_VQ_PATH = "model.vqmodel"
 
 
-def _pixels(processor: Any, image: Image.Image) -> Tensor:
+def _pixel_values(processor: Any, image: Image.Image) -> Tensor:
     return processor([image], return_tensors="pt", input_data_format="channels_last")["pixel_values"]
 
 
-class _Sight(TowerSight):
+class _SquareProcessor(TransformersImageProcessor):
     def __init__(self, processor: Any, tokenizer: Any, side: int) -> None:
         super().__init__(processor, tokenizer.image_token)
-        self._text, self._side = tokenizer.boi_token + self.marker * side**2 + tokenizer.eoi_token, side
+        self._text = tokenizer.boi_token + self.marker * side**2 + tokenizer.eoi_token
+        self._side = side
 
     def expand(self, image: Image.Image) -> tuple[str, Grid]:
         return self._text, (self._side, self._side)
 
     def patches(self, image: Image.Image) -> list[Patches]:
-        return [Patches(_pixels(self.processor, image))]
+        return [Patches(_pixel_values(self.processor, image))]
 
 
 class _VqCodec:
-    """Read from the model's files by itself, in float32, so that data can be prepared without the rest."""
+    """The model's VQ-VAE, in float32. It reads its own weights, so data can be prepared without loading the rest."""
 
     factors = 1
 
     def __init__(self, files: ModelFiles, config: Any) -> None:
-        self._config, self._processor = config.vq_config, files.image_processor(_PROCESSOR)
-        self.positions, self.size = self._config.num_patches**2, self._config.num_embeddings
+        self._setting = files.setting
+        self._config = config.vq_config
+        self._processor = files.image_processor(_PROCESSOR_CLASS)
+        self.positions = self._config.num_patches**2
+        self.size = self._config.num_embeddings
         self._weights: dict[str, Tensor] = {}
         for path in files.weights():
             with safe_open(path, "pt") as file:
-                names = [name for name in file.keys() if name.startswith(_VQ)]  # noqa: SIM118
-                self._weights |= {name.removeprefix(f"{_VQ}."): file.get_tensor(name) for name in names}
+                names = [name for name in file.keys() if name.startswith(_VQ_PATH)]  # noqa: SIM118
+                self._weights |= {name.removeprefix(f"{_VQ_PATH}."): file.get_tensor(name) for name in names}
         sha = hashlib.sha256(self._processor.to_json_string().encode())
         for _, weight in sorted(self._weights.items()):
             sha.update(weight.flatten().view(torch.uint8).numpy().data)
-        self.identity, self._setting = sha.hexdigest(), files.setting
+        self.identity = sha.hexdigest()
 
     @cached_property
     def _model(self) -> Any:
@@ -72,23 +79,28 @@ class _VqCodec:
     @torch.no_grad()
     def encode(self, image: Image.Image) -> Tensor:
         with deterministic_library_kernels(self._model.device):
-            pixels = _pixels(self._processor, image).to(self._model.device)
+            pixels = _pixel_values(self._processor, image).to(self._model.device)
             return self._model.encode(pixels, return_dict=True).image_tokens.view(-1, 1).cpu()
 
     @torch.no_grad()
     def decode(self, codes: Tensor) -> Image.Image:
         with deterministic_library_kernels(self._model.device):
             pixels = self._model.decode(codes.view(1, -1).to(self._model.device))[0].permute(1, 2, 0).cpu()
-        mean, deviation = torch.tensor(self._processor.image_mean), torch.tensor(self._processor.image_std)
-        return Image.fromarray(((pixels * deviation + mean) * 255).clamp(0, 255).to(torch.uint8).contiguous().numpy())
+        levels = (pixels * torch.tensor(self._processor.image_std) + torch.tensor(self._processor.image_mean)) * 255
+        return Image.fromarray(levels.clamp(0, 255).to(torch.uint8).contiguous().numpy())
 
 
-class _Codes(Codes):
+class _GenerationModules(ImageModules):
+    """Janus embeds a code with a table and an MLP, and predicts the next one with another MLP."""
+
     def __init__(self, model: Any) -> None:
-        self._embeddings, self._aligner = model.generation_embeddings, model.generation_aligner
-        self._projection, self.head = model.generation_head.proj_out, model.generation_head.vision_head
-        self.size = self.head.out_features
-        self.inputs, self.outputs = [self._embeddings, self._aligner], [model.generation_head]
+        self._embeddings = model.generation_embeddings
+        self._aligner = model.generation_aligner
+        self._projection = model.generation_head.proj_out
+        self.head = model.generation_head.vision_head
+        self.code_size = self.head.out_features
+        self.inputs = [self._embeddings, self._aligner]
+        self.outputs = [model.generation_head]
         decoder.install(self._embeddings, decoder.embed)
         for module in (*self._aligner.modules(), self._projection):
             if isinstance(module, nn.Linear):
@@ -104,11 +116,13 @@ class _Codes(Codes):
         return ops.gelu(self._projection(hidden))
 
 
-class Janus(Family):
+class JanusSpec(ModelSpec):
+    """Describes Janus-Pro in transformers' layout."""
+
     auto_class = "JanusForConditionalGeneration"
-    decoder = "model.language_model"
-    tower = {"model.vision_model": last_hidden_state, "model.aligner": projected}  # noqa: RUF012
-    detached = (_VQ,)
+    decoder_path = "model.language_model"
+    tower_stages = {"model.vision_model": encode_tile, "model.aligner": project_features}  # noqa: RUF012
+    unused_paths = (_VQ_PATH,)
     vision_settings = ("train",)
 
     def unsupported(self, config: Any) -> str | None:
@@ -116,15 +130,22 @@ class Janus(Family):
             return f"the '{config.vq_config.hidden_act}' activation for its codes"
         return super().unsupported(config)
 
-    def sight(self, files: ModelFiles, config: Any, tokenizer: Any, vision: VisionConfig) -> TowerSight:
+    def image_processor(self, files: ModelFiles, config: Any, tokenizer: Any, vision: VisionConfig) -> ImageProcessor:
         if not all(getattr(tokenizer, name, None) for name in ("boi_token", "image_token", "eoi_token")):
             raise InputError(f"{files.setting}: the tokenizer must name a boi_token, an image_token and an eoi_token.")
         side = config.vision_config.image_size // config.vision_config.patch_size
-        return _Sight(files.image_processor(_PROCESSOR), tokenizer, side)
+        return _SquareProcessor(files.image_processor(_PROCESSOR_CLASS), tokenizer, side)
 
-    def own_codec(self, files: ModelFiles, config: Any, tokenizer: Any) -> tuple[Codec, list[int]]:
-        begin, end = tokenizer.convert_tokens_to_ids([tokenizer.boi_token, tokenizer.eoi_token])
-        return _VqCodec(files, config), [begin, config.image_token_id, end]
+    def with_image_generation(self, info: ModelInfo, model: ModelConfig) -> ModelInfo:
+        if info.files.is_student and model.codec.name is not None:
+            raise InputError(f"model.codec.name is set, but '{info.files.location}' has a codec of its own.")
+        begin, end = info.tokenizer.convert_tokens_to_ids([info.tokenizer.boi_token, info.tokenizer.eoi_token])
+        codec = _VqCodec(info.files, info.config)
+        return replace(info, medium=code_medium(info, codec, [begin, info.config.image_token_id, end]))
 
-    def own_codes(self, network: Any) -> Codes:
-        return _Codes(network.model)
+    def largest_parameter(self, info: ModelInfo) -> int:
+        vq = info.config.vq_config
+        return max(super().largest_parameter(info), info.hidden_size * max(vq.num_embeddings, vq.num_patches**2))
+
+    def image_modules(self, network: Any) -> ImageModules:
+        return _GenerationModules(network.model)

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL. An image keeps its shape, and its tokens have rotary positions by row and column."""
+"""Qwen2.5-VL and Qwen3-VL, vision-language models that keep an image's shape and position its tokens on a grid."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,19 +8,20 @@ from PIL import Image
 from torch import Tensor
 
 from mmcot_ds.config.schema import VisionConfig
-from mmcot_ds.media.image_processor import Grid, Patches, TowerSight
+from mmcot_ds.layers.visual_inputs import Grid, Patches
+from mmcot_ds.media.image_processor import ImageProcessor, TransformersImageProcessor
 from mmcot_ds.models.files import ModelFiles
-from mmcot_ds.models.spec import Family
+from mmcot_ds.models.spec import ModelSpec
 
 
-class _Sight(TowerSight):
+class _GridProcessor(TransformersImageProcessor):
     def __init__(self, processor: Any, start: str, marker: str, end: str) -> None:
         super().__init__(processor, marker)
-        self._bare = start + marker + end
+        self._delimited_marker = start + marker + end
 
     @property
-    def bare(self) -> str:
-        return self._bare
+    def marker_without_template(self) -> str:
+        return self._delimited_marker
 
     def expand(self, image: Image.Image) -> tuple[str, Grid]:
         (patches,) = self.patches(image)
@@ -29,19 +30,22 @@ class _Sight(TowerSight):
         return self.marker * (rows * columns), (rows, columns)
 
     def patches(self, image: Image.Image) -> list[Patches]:
-        found = self.processor([image], return_tensors="pt", input_data_format="channels_last")
-        return [Patches(found["pixel_values"], found["image_grid_thw"])]
+        output = self.processor([image], return_tensors="pt", input_data_format="channels_last")
+        return [Patches(output["pixel_values"], output["image_grid_thw"])]
 
 
-def _visual(forward: Callable[..., Any], patches: Tensor, grid: Tensor | None) -> Tensor:
+def _encode_image(forward: Callable[..., Any], patches: Tensor, grid: Tensor | None) -> Tensor:
+    """The tower's one stage. Qwen3-VL's DeepStack features become further levels."""
     output = forward(patches, grid_thw=grid, return_dict=True)
     return torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())], dim=1)
 
 
-class Qwen25VL(Family):
+class Qwen25VLSpec(ModelSpec):
+    """Describes Qwen2.5-VL, whose rotary frequencies are split into a section each for time, row and column."""
+
     auto_class = "AutoModelForImageTextToText"
-    decoder = "model.language_model"
-    tower = {"model.visual": _visual}  # noqa: RUF012
+    decoder_path = "model.language_model"
+    tower_stages = {"model.visual": _encode_image}  # noqa: RUF012
     vision_settings = ("train", "max_pixels")
     grid_positions = True
 
@@ -52,22 +56,24 @@ class Qwen25VL(Family):
     def placeholders(self, config: Any) -> list[int]:
         return [config.image_token_id, config.video_token_id]
 
-    def sight(self, files: ModelFiles, config: Any, tokenizer: Any, vision: VisionConfig) -> TowerSight:
+    def image_processor(self, files: ModelFiles, config: Any, tokenizer: Any, vision: VisionConfig) -> ImageProcessor:
         processor = files.image_processor("Qwen2VLImageProcessorPil")
-        if vision.max_pixels is not None:
+        if vision.max_pixels is not None:  # Despite their names, both of these sizes are counts of pixels.
             processor.size["longest_edge"] = vision.max_pixels
             processor.size["shortest_edge"] = min(processor.size["shortest_edge"], vision.max_pixels)
         tokens = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
-        return _Sight(processor, *tokenizer.convert_ids_to_tokens(tokens))
+        return _GridProcessor(processor, *tokenizer.convert_ids_to_tokens(tokens))
 
     def dummy_patches(self, config: Any) -> Patches:
         vision = config.vision_config
-        side, width = vision.spatial_merge_size, 3 * vision.temporal_patch_size * vision.patch_size**2
-        return Patches(torch.zeros(side**2, width), torch.tensor([[1, side, side]]))
+        side = vision.spatial_merge_size
+        values_in_patch = 3 * vision.temporal_patch_size * vision.patch_size**2
+        return Patches(torch.zeros(side**2, values_in_patch), torch.tensor([[1, side, side]]))
 
 
-class Qwen3VL(Qwen25VL):
+class Qwen3VLSpec(Qwen25VLSpec):
+    """Describes Qwen3-VL, in which the three axes take turns until row and column have had their frequencies."""
+
     def rotary_axes(self, text_config: Any, frequencies: int) -> list[int]:
-        """The axes take turns, until rows and columns have had their shares."""
         sections = text_config.rope_parameters.get("mrope_section", [24, 20, 20])
         return [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(frequencies)]

@@ -32,7 +32,8 @@ from mmcot_ds import FlowBlock, load_config, load_rollouts, train
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.cli import main
 from mmcot_ds.commands.verify import driver
-from mmcot_ds.media.flow.scoring import scorer_for
+from mmcot_ds.experience.demonstrations import demonstration
+from mmcot_ds.learner.scoring import Scorer
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
@@ -53,7 +54,7 @@ def plain_loss(config, student, teacher, reference):
         wrong = config.is_privileged and verdict["route"] == "wrong"
         shown = job.train.packed.prompt(t.prompt_index, "privileged") if wrong else t.prompt
         (p, steps), (q, taught), (r, anchors) = (
-            model.replay(prompt_blocks(prompt, job.protocol, DEVICE), t, config.rollout)
+            model.replay(prompt_blocks(prompt, job.medium, DEVICE), t, config.rollout)
             for model, prompt in [(student, t.prompt), (teacher, shown), (reference, t.prompt)]
         )
         chosen, anchor = (x.gather(1, t.text_ids[:, None])[:, 0] for x in (p, r.detach()))
@@ -105,15 +106,13 @@ def test_the_gradient_on_two_ranks_is_that_of_the_formulas_in_float64(job, bagel
 def test_the_kl_from_the_reference_is_that_of_the_formulas(job, bagel):
     plain = Plain(job(objective="both", grpo__kl_weight=0.5))
     trajectories, reference = plain.sample(), load_models(plain.job, DEVICE).teacher
-    scorer = scorer_for(plain.job.protocol, plain.job.config, DEVICE)
-    scores = scorer.score(plain.policy, trajectories, None, scorer.references(reference, trajectories))["image"]
+    scorer = Scorer(plain.job.medium, plain.job.config, DEVICE)
+    scores = scorer.score(plain.policy, trajectories, None, scorer.reference_outputs(reference, trajectories))["image"]
     ours, theirs = (
         [
             step
             for t in trajectories
-            for step in model.replay(prompt_blocks(t.prompt, plain.job.protocol, DEVICE), t, plain.job.config.rollout)[
-                1
-            ]
+            for step in model.replay(prompt_blocks(t.prompt, plain.job.medium, DEVICE), t, plain.job.config.rollout)[1]
         ]
         for model in (PlainBagel(bagel, 45), PlainBagel(bagel.parent / "bagel-teacher", 45))
     )
@@ -203,7 +202,7 @@ def test_an_image_reaches_only_the_ranks_that_judge_it_and_train_on_it(job, tmp_
 def test_a_demonstration_asks_as_the_model_would(job, bagel, tmp_path):
     def texts(**changes):
         found = prepare_job(job(data__train=demonstrations(bagel, tmp_path), **SFT | changes), DEVICE)
-        blocks = found.train.packed.demonstration(0, 0, (), DEVICE).blocks
+        blocks = demonstration(found.train, 0, 0, (), DEVICE).blocks
         assert found.train.packed.prompt(0).ids[[0, -2, -1]].tolist() == [START, END, START]
         return [found.student.tokenizer.decode(block.token_ids) for block in blocks[::2]]
 

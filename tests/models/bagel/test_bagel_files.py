@@ -11,7 +11,7 @@ from helpers import (
 from tiny_bagel import Plain, change_weights, small_job
 
 from mmcot_ds import FlowBlock, InputError, TextBlock
-from mmcot_ds.core.trajectory import deserialize, digest
+from mmcot_ds.core.serialization import deserialize, digest
 from mmcot_ds.run.job import prepare_job
 
 
@@ -67,7 +67,7 @@ def test_a_size_that_it_cannot_draw_is_refused_with_the_config(job, side):
         ({"model__bagel__vit_sides": [14, 994]}, "multiple of 14, and at most 980"),
         ({"data__system_prompt": "a<|vision_start|>"}, "only the trainer may put there"),
         ({"model__path": "builtin:toy"}, "model.bagel.vae_sides=.* doesn't apply to the architecture"),
-        ({"objective": "opd", "teacher__path": "builtin:toy"}, "both must be"),
+        ({"objective": "opd", "teacher__path": "builtin:toy"}, "by flow matching, and the teacher generates no images"),
     ],
 )
 def test_bad_settings_are_refused(job, changes, message):

@@ -19,16 +19,16 @@ from safetensors.torch import load_file
 
 from mmcot_ds import load_config
 from mmcot_ds.config.bagel import BagelConfig
+from mmcot_ds.experience.demonstrations import demonstration
 from mmcot_ds.kernels.distribution import softmax
+from mmcot_ds.learner.scoring import Scorer
+from mmcot_ds.media.flow import paths
 from mmcot_ds.media.flow import steps as flow
-from mmcot_ds.media.flow.scoring import scorer_for
-from mmcot_ds.models.bagel import encoder as blocks
-from mmcot_ds.models.bagel import script as flow_script
 from mmcot_ds.models.bagel.autoencoder import Autoencoder, empty_autoencoder
-from mmcot_ds.models.bagel.pixels import Resizer, cut
+from mmcot_ds.models.bagel.pixels import Resizer, patchify
 from mmcot_ds.models.policy import Head
-from mmcot_ds.rollout import model_runner as decoding
-from mmcot_ds.rollout.engine import STEPS_AHEAD, RolloutBatch, RolloutEngine
+from mmcot_ds.rollout import model_runner
+from mmcot_ds.rollout.engine import STEPS_AHEAD, PromptBatch, RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
@@ -52,7 +52,7 @@ class Original:
         self.about = json.loads((fixture / "expected.json").read_text())
         for name, key in [("shown", "image1.raw"), ("drawn", "decode.image")]:
             Image.fromarray(self[key].numpy()).save(folder / f"{name}.png")
-        monkeypatch.setattr(flow_script, "normals", lambda *_: self["noise"])
+        monkeypatch.setattr(paths, "normals", lambda *_: self["noise"])
 
     def __getitem__(self, name):
         return self.tensors[name]
@@ -62,7 +62,7 @@ class Original:
         for image in ("image1", "image2"):
             pixels = self[f"{image}.vae.pixels"]
             if planes.shape == pixels.shape and torch.allclose(planes, pixels, atol=1e-6, rtol=0):
-                return cut(self[f"{image}.vae.latent"], 2).contiguous()
+                return patchify(self[f"{image}.vae.latent"], 2).contiguous()
         pytest.fail("The VAE was given pixels that the original never encoded.")
 
     def open(self, recipe="grpo", **changes):
@@ -88,8 +88,9 @@ class Original:
         )
         self.policy = load_models(self.job, DEVICE).student.place(DEVICE)
         # The original's softmax includes the head's rows that no token has.
-        self.protocol = replace(self.job.protocol, vocabulary=self["text1.logits"].shape[1])
-        self.scorer = scorer_for(self.protocol, self.job.config, DEVICE)
+        whole_head = replace(self.job.medium.format, vocabulary=self["text1.logits"].shape[1])
+        self.medium = replace(self.job.medium, format=whole_head)
+        self.scorer = Scorer(self.medium, self.job.config, DEVICE)
         return self
 
     def roll_out(self, *texts):
@@ -100,7 +101,7 @@ class Original:
 
         def spy_on_head(own, features):
             result = head(own, features)
-            self.logits += [result[0]] if len(own.weight) == self.protocol.vocabulary else []
+            self.logits += [result[0]] if len(own.weight) == self.medium.format.vocabulary else []
             return result
 
         def spy_on_guide(velocities, config):
@@ -119,12 +120,12 @@ class Original:
         with self.monkeypatch.context() as patch:
             patch.setitem(STEPS_AHEAD, DEVICE.type, 0)  # a step too many would use up a forced token
             if texts:
-                patch.setattr(decoding, "softmax", forcing)
+                patch.setattr(model_runner, "softmax", forcing)
             patch.setattr(Head, "__call__", spy_on_head)
             patch.setattr(flow, "guide", spy_on_guide)
             patch.setattr(Autoencoder, "pixels", stored_pixels)
-            engine = RolloutEngine(self.policy, self.job.config.rollout, self.protocol, DEVICE)
-            batch = RolloutBatch([0], [self.job.train.packed.prompt(0)], 1, ())
+            engine = RolloutEngine(self.policy, self.job.config.rollout, self.medium, DEVICE)
+            batch = PromptBatch([0], [self.job.train.packed.prompt(0)], 1, ())
             return engine.generate(batch, StaticSchedule(1, 0, 1))[0]
 
 
@@ -158,7 +159,7 @@ def test_the_vae_encodes_and_decodes_within_a_rollout(tmp_path, monkeypatch):
     close(block.latent, original["ode.final"])
     close(original.decoded[0], original["decode.pixels"])
     assert (original.decoded[1].int() - original["decode.image"].int()).abs().max() <= 1
-    close(block.context_latent, cut(original["image2.vae.latent"], 2))
+    close(block.context_latent, patchify(original["image2.vae.latent"], 2))
 
 
 def test_text_image_and_the_text_after_it(original):
@@ -169,7 +170,7 @@ def test_text_image_and_the_text_after_it(original):
     close(block.states[:-1], original["ode.x"])
     close(torch.stack([each[-1] for each in original.velocities]), original["ode.v"])
     close(block.latent, original["ode.final"])
-    close(block.context_latent, cut(original["image2.vae.latent"], 2))
+    close(block.context_latent, patchify(original["image2.vae.latent"], 2))
     scores = original.scorer.score(original.policy, [trajectory])
     assert same_bytes(scores["text"].log_probs, trajectory.text_old_log_probs)
     assert not scores["image"].log_probs.any(), "training reaches the very latents that the rollout did"
@@ -183,7 +184,7 @@ def test_the_image_without_guidance(original):
 @pytest.mark.parametrize("renorm", ["global", "channel", "text_channel"])
 def test_velocities_in_each_context_and_guidance_mode(original, monkeypatch, renorm):
     """Steps of no length leave the latent at the noise."""
-    steps = [flow.Step(time, time) for time in original["velocity.t"].tolist()]
+    steps = [flow.FlowStep(time, time) for time in original["velocity.t"].tolist()]
     monkeypatch.setattr(flow, "schedule", lambda *_: steps)
     original.open(
         rollout__flow__renorm=renorm, rollout__flow__guidance_interval=[0, 1], rollout__flow__window=3,
@@ -193,12 +194,12 @@ def test_velocities_in_each_context_and_guidance_mode(original, monkeypatch, ren
     for number, name in enumerate(["cond", "no_text", "no_image", f"cfg_{renorm}"]):
         close(torch.stack([each[number] for each in original.velocities]), original[f"velocity.{name}"])
     trajectory.flows[0].times[:3] = original["velocity.t"]
-    taught = original.scorer.lessons(original.policy, [trajectory])["image"].features
+    taught = original.scorer.teacher_outputs(original.policy, [trajectory])["image"].features
     close(taught, original[f"velocity.cfg_{renorm}"].flatten(0, 1))
 
 
 def test_text_to_image_is_guided_away_from_an_empty_context(original, monkeypatch):
-    steps = [flow.Step(time, time) for time in original["velocity.t"].tolist()]
+    steps = [flow.FlowStep(time, time) for time in original["velocity.t"].tolist()]
     monkeypatch.setattr(flow, "schedule", lambda *_: steps)
     height, width = original.about["image_size_hw"]
     original.open(
@@ -217,16 +218,16 @@ def test_an_image_is_its_vit_block_alone_where_only_text_is_wanted(original):
 def test_greedy_text(original):
     expected = original["greedy.token_ids"][1:]
     trajectory = original.open(rollout__top_k=1, rollout__max_text_tokens=len(expected)).roll_out()
-    ids, end = expected.tolist(), original.protocol.tokens.im_end
+    ids, end = expected.tolist(), original.medium.format.tokens.im_end
     assert trajectory.blocks[0].token_ids.tolist() == (ids[: ids.index(end) + 1] if end in ids else ids)
 
 
 def test_training_losses(original, monkeypatch):
     about = original.about["train"]
     given = {"time": torch.tensor([about["timestep_logit"]]), "start": original["noise"]}
-    monkeypatch.setattr(blocks, "normals", lambda _, *address: given[address[-1]])
+    monkeypatch.setattr(paths, "normals", lambda _, *address: given[address[-1]])
     original.open("sft", rollout__flow__sft_shift=about["timestep_shift"])
-    trajectory, outputs = original.job.train.packed.demonstration(0, 0, (), DEVICE), []
+    trajectory, outputs = demonstration(original.job.train, 0, 0, (), DEVICE), []
     close(trajectory.flows[0].times[:1], original["train.t"])
     close(trajectory.flows[0].states[0], original["train.x_t"])
     scores = original.scorer.score(lambda *inputs: outputs.extend(original.policy(*inputs)) or outputs, [trajectory])

@@ -14,8 +14,8 @@ from plain_bagel import END, OPEN
 from tiny_bagel import FIRST_IMAGE, Plain, small_job
 
 from mmcot_ds import FlowBlock, TextBlock
-from mmcot_ds.core.trajectory import digest
-from mmcot_ds.media.flow.steps import Step
+from mmcot_ds.core.serialization import digest
+from mmcot_ds.media.flow.steps import FlowStep
 from mmcot_ds.rollout.engine import STEPS_AHEAD
 
 
@@ -65,7 +65,7 @@ def test_noise_follows_the_sample_and_the_window_its_group(job):
     assert len(windows) == 4 and len({time for _, time in windows}) > 1
     assert len({t.flows[0].pixels.numpy().tobytes() for t in trajectories}) == 12
     # Steps that are drawn from their own distribution have, on average, its entropy.
-    steps = [(Step(*t.flows[0].times[:2].tolist(), 0.7), t.flows[0].old_log_probs[0].item()) for t in trajectories]
+    steps = [(FlowStep(*t.flows[0].times[:2].tolist(), 0.7), t.flows[0].old_log_probs[0].item()) for t in trajectories]
     assert abs(statistics.fmean(step.entropy + log_prob for step, log_prob in steps)) < 4 / math.sqrt(2 * 256 * 12)
 
 

@@ -1,0 +1,67 @@
+"""Collects the batch of one update: it chooses prompts, fetches trajectories from a source, judges and routes them."""
+
+from dataclasses import dataclass
+
+from mmcot_ds.artifacts.phases import Phases
+from mmcot_ds.config.schema import Config
+from mmcot_ds.core.trajectory import Groups, Trajectory
+from mmcot_ds.data.order import choose_rows
+from mmcot_ds.experience.routing import route, share_outcomes
+from mmcot_ds.experience.source import Source
+from mmcot_ds.experience.split import Split
+from mmcot_ds.objectives.outcome import Outcome
+from mmcot_ds.parallel.context import ProcessContext
+from mmcot_ds.rewards.manager import Verdict
+from mmcot_ds.rollout.engine import PromptBatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgedBatch:
+    """One rank's view of a batch that is ready to be learned from."""
+
+    update: int
+    outcomes: list[Outcome]  # of the whole batch, by group and sample
+    groups: Groups  # those whose home is this rank
+    verdicts: list[list[Verdict]]  # of those groups
+    privileged: list[Trajectory]  # those of their trajectories that have a privileged teacher, with its prompt
+    sampled_here: list[tuple[int, int]]  # the keys of the trajectories that this rank's engine sampled
+
+
+class Collector:
+    """Makes the batches of a run. Every rank must call `collect` together."""
+
+    def __init__(self, split: Split, source: Source, config: Config, context: ProcessContext, phases: Phases) -> None:
+        self._split = split
+        self._source = source
+        self._config = config
+        self._context = context
+        self._phases = phases
+
+    def collect(self, update: int) -> JudgedBatch:
+        prompts = choose_prompts(self._split, self._config, update)
+        groups, sampled_here = self._source.fetch(update, prompts)
+        with self._phases("judge"):
+            verdicts = self._source.judge(update, groups, self._split.rewards)
+            routed = route(groups, verdicts, self._config, self._split.medium, self._split.privileged_prompt)
+            outcomes = share_outcomes(routed.outcomes, self._context)
+        return JudgedBatch(
+            update=update,
+            outcomes=outcomes,
+            groups=groups,
+            verdicts=verdicts,
+            privileged=routed.privileged,
+            sampled_here=sampled_here,
+        )
+
+
+def choose_prompts(split: Split, config: Config, update: int) -> PromptBatch:
+    """Returns the prompts of an update, which follow from the seed and the update's number alone."""
+    usable = split.usable_rows
+    if config.rollout.force_caps:  # A test of memory needs the longest prompts too.
+        by_length = sorted(range(len(usable)), key=split.prompt_lengths.__getitem__, reverse=True)
+        places = [by_length[group % len(usable)] for group in range(config.rollout.prompts)]
+    else:
+        places = choose_rows(len(usable), config.rollout.prompts, update, config.run.seed, config.data.shuffle)
+    rows = [usable[place] for place in places]
+    address = ("train", config.run.seed, update)
+    return PromptBatch(rows, [split.packed.prompt(row) for row in rows], config.rollout.samples, address)

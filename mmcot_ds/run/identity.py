@@ -1,0 +1,85 @@
+"""Works out what identifies a job, and compares that with the run that the output folder already holds."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from mmcot_ds import __version__
+from mmcot_ds.artifacts import provenance
+from mmcot_ds.artifacts.provenance import Provenance
+from mmcot_ds.artifacts.run_directory import RunDirectory
+from mmcot_ds.config.schema import Config
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.run.job import Job
+
+logger = logging.getLogger(__name__)
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "numpy", "pillow")
+
+Comparison = dict[str, Any]  # in the form in which the audit stores it
+
+
+def job_provenance(job: Job, device: torch.device) -> Provenance:
+    """Returns the job's provenance, except for the fingerprints of its weights, which are not loaded yet."""
+    contents = {
+        "model.tokenizer": _tokenizer_fingerprint(job.student),
+        "model.codec": job.student.medium.identity,
+        "data.train": job.train.packed.content,
+        "reward.functions": job.train.rewards.fingerprints,
+    }
+    on_gpu = device.type == "cuda"
+    environment = {f"versions.{name}": version(name) for name in _LIBRARIES} | {
+        "versions.mmcot-ds": __version__,
+        "device": torch.cuda.get_device_name(device) if on_gpu else f"cpu {torch.backends.cpu.get_cpu_capability()}",
+        "trainer.microbatch_tokens": job.config.trainer.microbatch_tokens,
+        "trainer.ordered_sum": job.config.trainer.ordered_sum,
+    }
+    return Provenance(provenance.settings(job.config) | contents, environment)
+
+
+def _tokenizer_fingerprint(model: ModelInfo) -> str:
+    """Hashes only some parts of the tokenizer, since the others hold defaults that differ between library versions."""
+    tokenizer = model.tokenizer
+    algorithm = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    parts = [
+        algorithm.get("vocab"),
+        algorithm.get("merges"),
+        tokenizer.get_added_vocab(),
+        tokenizer.chat_template,
+        sorted(model.medium.format.stop_tokens),
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def compare_with_run(run: RunDirectory, actual: Provenance, config: Config) -> Comparison:
+    """Returns how the job differs from the one that made the folder's results, if it has any."""
+    expected = run.provenance()
+    difference = provenance.differences(expected.identity, actual.identity) if expected else {}
+    return {
+        "expected": expected and asdict(expected),
+        "actual": asdict(actual),
+        "difference": difference,
+        "refused": [key for key in difference if key not in config.run.allow_changes],
+        "environment_difference": provenance.differences(expected.environment, actual.environment) if expected else {},
+    }
+
+
+def refuse_changes(comparison: Comparison, run: RunDirectory) -> None:
+    """Refuses a resume that differs in something that `run.allow_changes` doesn't name."""
+    if refused := comparison["refused"]:
+        lines = provenance.describe(comparison["difference"], refused)
+        advice = f"Restore these, choose another --output-dir, or add run.allow_changes={','.join(refused)}"
+        raise InputError("\n".join([f"'{run.path}' holds a different run:", *lines, advice]))
+
+
+def warn_of_changes(comparison: Comparison) -> None:
+    if lines := provenance.describe(comparison["difference"]):
+        logger.warning("\n".join(["Resuming with the changes that run.allow_changes permits:", *lines]))
+    if lines := provenance.describe(comparison["environment_difference"]):
+        logger.warning("\n".join(["These differ, so the run won't have the bits of an unbroken one:", *lines]))
