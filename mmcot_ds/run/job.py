@@ -81,8 +81,13 @@ def prepare_evaluation(config: Config, device: torch.device) -> Job:
 def _with_device_defaults(config: Config, device: torch.device) -> Config:
     on_gpu = device.type == "cuda"
     changes: dict[str, Any] = {}
+    # GPUs before Ampere, such as the T4 and the V100, have no bfloat16 arithmetic for our kernels to compile to.
+    lacks_bfloat16 = on_gpu and torch.cuda.get_device_capability(device) < (8, 0)
     if config.model.dtype == "auto":
-        changes["model.dtype"] = "bfloat16" if on_gpu else "float32"
+        changes["model.dtype"] = "bfloat16" if on_gpu and not lacks_bfloat16 else "float32"
+    elif config.model.dtype == "bfloat16" and lacks_bfloat16:
+        name = torch.cuda.get_device_name(device)
+        raise InputError(f"model.dtype is bfloat16, which this GPU ({name}) doesn't support. Use float32 or auto.")
     if not config.trainer.microbatch_tokens:
         changes["trainer.microbatch_tokens"] = 8192 if on_gpu else 1024
     return override(config, changes)
