@@ -11,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from mmcot_ds.config.base import Unquoted
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.core.text_files import read_text
@@ -29,6 +30,10 @@ class _StrictLoader(yaml.SafeLoader):
         first_character: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first_character, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        text = super().construct_scalar(node)
+        return Unquoted(text) if isinstance(node, yaml.ScalarNode) and node.style is None else text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -68,11 +73,12 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """Returns every setting by its dotted key, as a value that JSON can hold."""
+    """Returns every setting by its dotted key, as a value that JSON can hold. Each loss weight is one setting."""
+    sections = {key for key, annotation in known_keys().items() if _is_section(annotation)} | {"loss"}
 
     def leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in tree.items():
-            if isinstance(value, dict):
+            if prefix + key in sections:
                 yield from leaves(value, f"{prefix}{key}.")
             else:
                 yield prefix + key, value

@@ -1,12 +1,13 @@
 """Defines every setting, with its type and default. docs/configuration.md says what each setting means."""
 
-import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from mmcot_ds.config.bagel import BagelConfig, FlowConfig
-from mmcot_ds.config.base import Beta, Count, Listed, Names, NonNegative, Positive, Section, Size, Text
+from mmcot_ds.config.base import Beta, Count, Names, NonNegative, Positive, Section, Size, Text
+from mmcot_ds.config.data import DataConfig
+from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.config.template import placeholders
 from mmcot_ds.core.errors import suggest
 
@@ -137,33 +138,6 @@ class RoutingConfig(Section):
     denominator: Literal["shared", "own"] = "shared"
 
 
-class ColumnsConfig(Section):
-    """`data.columns` names the data set's columns. A column that is left unset is recognised by its usual names."""
-
-    prompt: Text | None = None
-    answer: Text | None = None
-    images: Text | None = None
-    completion: Text | None = None
-    privileged_context: Text | None = None
-
-
-class DataConfig(Section):
-    """`data` configures the training and evaluation data sets, and how their rows become prompts."""
-
-    train: Text
-    eval: Text | None = None
-    train_split: Text | None = None
-    eval_split: Text | None = None
-    columns: ColumnsConfig = ColumnsConfig()
-    max_prompt_tokens: Size | None = None
-    long_prompts: Literal["refuse", "skip"] = "refuse"
-    shuffle: bool = True
-    chat_template: bool = True
-    system_prompt: Text | None = None
-    max_image_pixels: Size = 50_000_000
-    cache_root: Text | None = None
-
-
 class RolloutConfig(Section):
     """`rollout` configures the size of a batch, how responses are sampled, and how the rollout engine runs."""
 
@@ -189,64 +163,6 @@ class RolloutConfig(Section):
     def _check_image_settings_have_images(self) -> Self:
         if not self.max_images and (self.image_first or self.guidance != 1):
             raise ValueError("rollout.image_first and rollout.guidance need rollout.max_images of 1 or more")
-        return self
-
-
-class JudgeConfig(Section):
-    """`reward.judge` configures the LLM judge, a built-in reward that asks an OpenAI-compatible server for a score."""
-
-    url: Text | None = None
-    model: Text | None = None
-    key_variable: Text | None = None
-    instructions: Text = (
-        "Judge whether the response solves the task. Score 1 if its final answer is right, and 0 if not."
-    )
-    images: bool = True
-    retries: Count = 5
-    request_seconds: Positive = 120
-
-    @field_validator("url")
-    @classmethod
-    def _check_url_holds_no_secret(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url):
-            raise ValueError("give an http(s) address without a password or a query, since the config is logged")
-        return url
-
-    @field_validator("key_variable")
-    @classmethod
-    def _check_variable_name(cls, name: str | None) -> str | None:
-        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
-        return name
-
-
-class RewardConfig(Section):
-    """`reward` configures which reward functions judge the samples, their weights, and how they are called."""
-
-    functions: Names = ()
-    weights: Annotated[tuple[float, ...], Listed] | None = None
-    format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
-    timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600
-    concurrency: Size = 16
-    threads: bool = False
-    judge: JudgeConfig = JudgeConfig()
-
-    @field_validator("format_pattern")
-    @classmethod
-    def _check_pattern_compiles(cls, pattern: str) -> str:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from None
-        return pattern
-
-    @model_validator(mode="after")
-    def _check_one_weight_per_function(self) -> Self:
-        if self.weights is not None and len(self.weights) != len(self.functions):
-            raise ValueError(
-                f"there are {len(self.weights)} reward.weights for {len(self.functions)} reward.functions. "
-                "Give one weight for each function"
-            )
         return self
 
 

@@ -1,4 +1,4 @@
-"""Reads one split of the packed cache, which is laid out as docs/data-and-rewards.md describes."""
+"""Reads one split of the packed cache, which is laid out as docs/data.md describes."""
 
 import json
 from functools import partial

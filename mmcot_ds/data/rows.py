@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mmcot_ds.config.schema import DataConfig
+from mmcot_ds.config.data import DataConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.data.schemas import has_prompt_column, standardise
 from mmcot_ds.data.sources import MAX_ROW_BYTES, read_records

@@ -1,6 +1,6 @@
 """Recognises the columns of other trainers and data sets, and adds the standard columns that this trainer reads.
 
-The original columns stay in the row, so that rewards can use them. docs/data-and-rewards.md lists the schemas.
+The original columns stay in the row, so that rewards can use them. docs/data.md lists the schemas.
 """
 
 import re

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from mmcot_ds.config.schema import DataConfig
+from mmcot_ds.config.data import DataConfig
 from mmcot_ds.core.conversation import Conversation, Part, Turn, with_system
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.models.info import ModelInfo

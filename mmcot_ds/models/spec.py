@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmcot_ds.config.schema import DataConfig, ModelConfig, RolloutConfig, VisionConfig
+from mmcot_ds.config.data import DataConfig
+from mmcot_ds.config.schema import ModelConfig, RolloutConfig, VisionConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.layers.image_modules import ImageModules
 from mmcot_ds.layers.vision_tower import Stage, VisionTower

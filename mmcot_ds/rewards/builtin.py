@@ -1,9 +1,14 @@
 """Defines the built-in rewards that check an answer or a format. They have TRL's signature, like a user's reward."""
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
+from mmcot_ds.config.rewards import RewardConfig
+from mmcot_ds.core.errors import InputError
+from mmcot_ds.data.rows import Row
 from mmcot_ds.data.schemas import IMAGE_MARK
 
 # A minus sign is part of the number unless it follows a word or another number, as in "10-3". A comma is part of the
@@ -127,3 +132,36 @@ def _last_number_match(text: str) -> re.Match[str] | None:
 
 def _text_after_last_image(completion: Any) -> str:
     return text_of(completion).rpartition(IMAGE_MARK)[2]
+
+
+def builtin_rewards(config: RewardConfig) -> dict[str, Callable[..., Any]]:
+    """Returns the built-in rewards by name, except for the LLM judge."""
+    return {
+        "exact_match": exact_match,
+        "final_number": final_number,
+        "math": math_equal,
+        "multiple_choice": multiple_choice,
+        "format": partial(follows_format, pattern=config.format_pattern),
+    }
+
+
+def check_references(name: str, rows: list[Row]) -> None:
+    """Checks that the built-in reward of this name can use the answer of every row."""
+    if name in ("exact_match", "final_number", "math", "multiple_choice"):
+        for row in rows:
+            _check_answer(name, row)
+
+
+def _check_answer(name: str, row: Row) -> None:
+    answer = row.columns.get("answer")
+    subject = f"{row.origin}: reward '{name}'"
+    if not isinstance(answer, str | int | float) or not final_answer(answer):
+        raise InputError(f"{subject} needs text or a number as 'answer', not {answer!r}.")
+    reference = final_answer(answer)
+    if name == "final_number":
+        if last_number(reference) is None:
+            raise InputError(f"{subject} finds no number in the answer {answer!r}.")
+        if last_number_is_ambiguous(reference):
+            raise InputError(f"{subject} finds the number in {answer!r} ambiguous. Write it like 1234.5.")
+    if name == "multiple_choice" and chosen_letter(reference) is None:
+        raise InputError(f"{subject} needs a letter from A to J as the answer, not {answer!r}.")

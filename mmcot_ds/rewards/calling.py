@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.rewards.functions import RewardFunction
 
 logger = logging.getLogger(__name__)

@@ -3,10 +3,9 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.core.errors import InputError, suggest
 from mmcot_ds.core.user_code import UserCode, file_hash
 from mmcot_ds.data.rows import Row
@@ -15,7 +14,6 @@ from mmcot_ds.rewards.llm_judge import LlmJudge
 
 # A reward can take these arguments whatever columns the data has.
 STANDARD_ARGUMENTS = ("prompts", "completions", "completion_ids", "prompt_images", "completion_images")
-_REWARDS_THAT_NEED_AN_ANSWER = (builtin.exact_match, builtin.final_number, builtin.math_equal, builtin.multiple_choice)
 
 
 @dataclass(frozen=True)
@@ -60,23 +58,8 @@ class RewardFunction:
                     f"Reward '{self.name}' needs '{name}', but {rows[0].origin} has no such column. "
                     f"A reward can take these arguments, by keyword: {', '.join(available_arguments)}."
                 )
-        if self.function in _REWARDS_THAT_NEED_AN_ANSWER:
-            for row in rows:
-                self._check_answer(row)
-
-    def _check_answer(self, row: Row) -> None:
-        answer = row.columns.get("answer")
-        subject = f"{row.origin}: reward '{self.name}'"
-        if not isinstance(answer, str | int | float) or not builtin.final_answer(answer):
-            raise InputError(f"{subject} needs text or a number as 'answer', not {answer!r}.")
-        final_answer = builtin.final_answer(answer)
-        if self.function is builtin.final_number:
-            if builtin.last_number(final_answer) is None:
-                raise InputError(f"{subject} finds no number in the answer {answer!r}.")
-            if builtin.last_number_is_ambiguous(final_answer):
-                raise InputError(f"{subject} finds the number in {answer!r} ambiguous. Write it like 1234.5.")
-        if self.function is builtin.multiple_choice and builtin.chosen_letter(final_answer) is None:
-            raise InputError(f"{subject} needs a letter from A to J as the answer, not {answer!r}.")
+        if not self.is_user_defined:
+            builtin.check_references(self.name, rows)
 
     @property
     def _parameters(self) -> dict[str, inspect.Parameter]:
@@ -118,13 +101,7 @@ def _builtin_reward(name: str, config: RewardConfig) -> Callable[..., Any]:
     # The LLM judge is not in the table, because constructing it checks settings that other runs don't have.
     if name == "judge":
         return LlmJudge(config.judge)
-    functions: dict[str, Callable[..., Any]] = {
-        "exact_match": builtin.exact_match,
-        "final_number": builtin.final_number,
-        "math": builtin.math_equal,
-        "multiple_choice": builtin.multiple_choice,
-        "format": partial(builtin.follows_format, pattern=config.format_pattern),
-    }
+    functions = builtin.builtin_rewards(config)
     if name not in functions:
         hint = suggest(name, [*functions, "judge"])
         raise InputError(f"reward.functions: unknown reward '{name}'. {hint} Name your own as file.py:function.")

@@ -17,7 +17,7 @@ from typing import Any
 import tenacity
 from PIL import Image
 
-from mmcot_ds.config.schema import JudgeConfig
+from mmcot_ds.config.rewards import JudgeConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import data_url
 from mmcot_ds.data.schemas import IMAGE_MARK

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.core.conversation import images_of
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import decode

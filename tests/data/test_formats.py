@@ -11,8 +11,8 @@ import pytest
 from helpers import DEVICE, metrics_of, run_training, write_jsonl
 
 from mmcot_ds import InputError, load_config, load_rollouts
+from mmcot_ds.config.data import DataConfig
 from mmcot_ds.config.loader import flatten
-from mmcot_ds.config.schema import DataConfig
 from mmcot_ds.data import rows as rows_module
 from mmcot_ds.data.rows import read_rows
 from mmcot_ds.data.turns import completion_parts, prompt_turns

@@ -12,7 +12,7 @@ from helpers import metrics_of, run_training, verdicts_of
 from PIL import Image
 
 from mmcot_ds import InputError, load_config
-from mmcot_ds.config.schema import JudgeConfig
+from mmcot_ds.config.rewards import JudgeConfig
 from mmcot_ds.rewards import llm_judge
 from mmcot_ds.rewards.llm_judge import FIRST_WAIT_SECONDS
 

@@ -6,7 +6,7 @@ import torch
 from helpers import TOKENS
 
 from mmcot_ds import InputError, TextBlock, Trajectory
-from mmcot_ds.config.schema import RewardConfig
+from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.models.opening import open_model
 from mmcot_ds.rewards import builtin

@@ -7,7 +7,8 @@ from typing import Any
 from PIL import Image
 
 from mmcot_ds.config.bagel import BagelConfig
-from mmcot_ds.config.schema import DataConfig, RolloutConfig
+from mmcot_ds.config.data import DataConfig
+from mmcot_ds.config.schema import RolloutConfig
 from mmcot_ds.core.conversation import Conversation, Part, with_system
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.layers.visual_inputs import Grid, Patches

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from mmcot_ds.config.bagel import PATCH_GRID, PATCH_PIXELS
-from mmcot_ds.config.schema import DataConfig, ModelConfig, RolloutConfig
+from mmcot_ds.config.data import DataConfig
+from mmcot_ds.config.schema import ModelConfig, RolloutConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.text_files import read_text
 from mmcot_ds.layers.visual_inputs import Patches

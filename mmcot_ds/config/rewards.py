@@ -1,0 +1,66 @@
+"""The settings under `reward`."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from mmcot_ds.config.base import Count, Listed, Names, Positive, Section, Size, Text
+
+
+class JudgeConfig(Section):
+    """`reward.judge` configures the LLM judge, a built-in reward that asks an OpenAI-compatible server for a score."""
+
+    url: Text | None = None
+    model: Text | None = None
+    key_variable: Text | None = None
+    instructions: Text = (
+        "Judge whether the response solves the task. Score 1 if its final answer is right, and 0 if not."
+    )
+    images: bool = True
+    retries: Count = 5
+    request_seconds: Positive = 120
+
+    @field_validator("url")
+    @classmethod
+    def _check_url_holds_no_secret(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s@?#/][^\s@?#]*", url):
+            raise ValueError("give an http(s) address without a password or a query, since the config is logged")
+        return url
+
+    @field_validator("key_variable")
+    @classmethod
+    def _check_variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
+        return name
+
+
+class RewardConfig(Section):
+    """`reward` configures which reward functions judge the samples, their weights, and how they are called."""
+
+    functions: Names = ()
+    weights: Annotated[tuple[float, ...], Listed] | None = None
+    format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
+    timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600
+    concurrency: Size = 16
+    threads: bool = False
+    judge: JudgeConfig = JudgeConfig()
+
+    @field_validator("format_pattern")
+    @classmethod
+    def _check_pattern_compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="after")
+    def _check_one_weight_per_function(self) -> Self:
+        if self.weights is not None and len(self.weights) != len(self.functions):
+            raise ValueError(
+                f"there are {len(self.weights)} reward.weights for {len(self.functions)} reward.functions. "
+                "Give one weight for each function"
+            )
+        return self
