@@ -1,7 +1,7 @@
 """The settings under `reward`."""
 
 import re
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -42,6 +42,7 @@ class RewardConfig(Section):
     functions: Names = ()
     weights: Annotated[tuple[float, ...], Listed] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
+    special_tokens: Literal["drop", "keep"] = "drop"
     timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600
     concurrency: Size = 16
     threads: bool = False

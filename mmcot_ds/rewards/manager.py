@@ -15,11 +15,11 @@ from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import decode
 from mmcot_ds.core.trajectory import Groups, Trajectory, generated_images
 from mmcot_ds.data.rows import Row
-from mmcot_ds.data.schemas import IMAGE_MARK
 from mmcot_ds.data.turns import prompt_turns
 from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.objectives.outcome import Route, is_correct, route_of
 from mmcot_ds.rewards.calling import Task, call_all
+from mmcot_ds.rewards.completions import completion_text
 from mmcot_ds.rewards.functions import RewardFunction
 
 
@@ -27,7 +27,7 @@ from mmcot_ds.rewards.functions import RewardFunction
 class Verdict:
     """What the reward functions say about one sample."""
 
-    completion: str  # the text that they were shown
+    completion: str  # the text that a user's reward is shown
     rewards: dict[str, float | None]  # by the name of each function
     reward: float | None  # the weighted sum of those that are not None, or None if all are
     route: Route
@@ -71,9 +71,13 @@ class RewardManager:
 
         def tasks() -> Iterator[Task]:
             for number, group in enumerate(groups):
-                completions = [self._completion(trajectory) for trajectory in group]
+                completions = self._completions(group, keep_special_tokens=self._config.special_tokens == "keep")
+                tagged_completions = self._completions(group, keep_special_tokens=True)
                 images = self._image_arguments(group)
-                calls = [(function, self._arguments(group, completions, images)) for function in self._functions]
+                calls = []
+                for function in self._functions:
+                    texts = completions if function.is_user_defined else tagged_completions
+                    calls.append((function, self._arguments(group, texts, images)))
                 yield calls, partial(finish, number, completions)
 
         call_all(tasks(), self._config)
@@ -89,11 +93,8 @@ class RewardManager:
     def _completion_images(self, trajectory: Trajectory) -> list[Image.Image]:
         return [self._model.medium.to_image(block) for block in generated_images(trajectory)]
 
-    def _completion(self, trajectory: Trajectory) -> str:
-        decode_text = partial(self._model.tokenizer.decode, skip_special_tokens=True)
-        return "".join(
-            decode_text(block.token_ids) if block.modality == "text" else IMAGE_MARK for block in trajectory.blocks
-        )
+    def _completions(self, group: Sequence[Trajectory], keep_special_tokens: bool) -> list[str]:
+        return [completion_text(trajectory, self._model, keep_special_tokens) for trajectory in group]
 
     def _image_arguments(self, group: Sequence[Trajectory]) -> dict[str, list[list[Image.Image]]]:
         """Decodes the group's images, but only those that some function takes."""
