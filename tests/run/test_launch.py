@@ -22,10 +22,11 @@ from helpers import (
     write_model,
 )
 
-from mmcot_ds import load_config, load_rollouts, toy, train
+from mmcot_ds import load_config, load_rollouts, train
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
 from mmcot_ds.core.serialization import digest
+from mmcot_ds.models import toy_model
 from mmcot_ds.models.spec import ModelSpec
 from mmcot_ds.parallel.context import join_ranks
 
@@ -206,7 +207,7 @@ def test_help_and_mistyped_keys_do_not_wait_for_torch():
 def opening_the_toy_on_rank_1_first(config):
     with join_ranks(config.parallel) as context:
         if context.rank == 1:
-            toy.model_folder()
+            toy_model.model_folder()
         context.barrier()
     train(config)
 
