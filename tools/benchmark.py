@@ -1,4 +1,4 @@
-"""Times a workload, beside TRL where TRL can do the same work. It is the same as `mmcot-ds benchmark`."""
+"""Times a workload, beside TRL and vLLM where they can do the same work. It is the same as `mmcot-ds benchmark`."""
 
 import sys
 from pathlib import Path

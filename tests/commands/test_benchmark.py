@@ -4,25 +4,51 @@ No test asserts on a measured time. The tests of the ratios give each side a mad
 """
 
 import json
+import os
+import sys
 from dataclasses import replace
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from helpers import DEVICE, read_jsonl, verdicts_of
 
 from mmcot_ds.cli import main
 from mmcot_ds.commands import benchmark
-from mmcot_ds.commands.benchmark import inputs, workloads
-from mmcot_ds.commands.benchmark.inputs import Shape, WorkloadSpec
-from mmcot_ds.commands.benchmark.timing import spread
+from mmcot_ds.commands.benchmark import engine_peers, inputs, rollout_workloads, trl_peer, update_workloads, workloads
+from mmcot_ds.commands.benchmark.inputs import WorkloadSpec
+from mmcot_ds.commands.benchmark.random_models import Shape, TowerShape, write_model
+from mmcot_ds.commands.benchmark.report import Report
+from mmcot_ds.commands.benchmark.timing import SideError, run_peer, spread
+from mmcot_ds.commands.benchmark.workloads import WORKLOADS
+
+VOCABULARY = 49152  # of the 135M shape
+# These are the inputs and outputs of a tiny layer's seven projections: q, k, v, o, gate, up and down.
+PROJECTIONS = [(32, 32), (32, 16), (32, 16), (32, 32), (32, 40), (32, 40), (40, 32)]
+LORA_PARAMETERS = sum(2 * (fan_in + fan_out) for fan_in, fan_out in PROJECTIONS)  # at rank 2
+
+
+@pytest.fixture(scope="module")
+def models_folder(tmp_path_factory):
+    """Ranks would not see a patched table of shapes, so tiny models are written here under the names of real shapes."""
+    folder = tmp_path_factory.mktemp("models")
+    for name, width in (("135M", 32), ("1.5B", 48)):
+        write_model(folder / name, Shape("qwen2", VOCABULARY, width, 40, 1, 2, 1, True), "cpu")
+    write_model(
+        folder / "VL-3B", Shape("qwen2_5_vl", VOCABULARY, 32, 40, 1, 2, 1, True, TowerShape(1, 32, 40, 2)), "cpu"
+    )
+    return folder
 
 
 @pytest.fixture
-def spec(tmp_path):
-    """Ranks would not see a patched table of shapes, so tiny models are written here under the names of real shapes."""
-    for name, width in (("135M", 32), ("1.5B", 48)):
-        inputs.write_model(tmp_path / name, Shape("qwen2", 30000, width, 40, 1, 2, 1, True), "cpu")
+def spec(tmp_path, models_folder, monkeypatch):
+    for module in (update_workloads, rollout_workloads):
+        monkeypatch.setattr(module, "can_use_vllm", lambda spec: False)
     return WorkloadSpec(
         folder=tmp_path,
+        models_folder=models_folder,
         model="135M",
         device=DEVICE.type,
         dtype="float32",
@@ -34,28 +60,51 @@ def spec(tmp_path):
     )
 
 
+def figures_of(name, spec, sides=None, **sizes):
+    """Runs a workload at the sizes of `spec`, and returns its figures after checking that no side failed."""
+    workload = WORKLOADS[name]
+    report = Report(spec.folder / "report.json", sides or workload.sides, {})
+    workload.measure(spec, report, **sizes)
+    assert report.figures.get("failures") is None
+    return report.figures
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize("changes", [{}, {"teacher": "1.5B"}, {"lora_rank": 2}])
 def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights(spec, changes):
-    figures = workloads.updates(replace(spec, **changes))
-    # These are the inputs and outputs of a layer's seven projections: q, k, v, o, gate, up and down.
-    projections = [(32, 32), (32, 16), (32, 16), (32, 32), (32, 40), (32, 40), (40, 32)]
+    figures = figures_of("g1", replace(spec, **changes))
     if "lora_rank" in changes:
-        parameters = sum(2 * (fan_in + fan_out) for fan_in, fan_out in projections)
+        parameters = LORA_PARAMETERS
     else:
-        embeddings = 30000 * 32
+        embeddings = VOCABULARY * 32
         biases_and_norms = (32 + 16 + 16) + 3 * 32
-        parameters = embeddings + biases_and_norms + sum(fan_in * fan_out for fan_in, fan_out in projections)
+        parameters = embeddings + biases_and_norms + sum(fan_in * fan_out for fan_in, fan_out in PROJECTIONS)
     for side in ("ours", "ours_zero3", "peer"):
         assert figures[side]["mean_length"] == 5
+        assert (figures[side]["prompt_tokens"], figures[side]["tokens"]) == (4 * 6, 4 * 5)
         assert figures[side]["trained_parameters"] == parameters
         assert figures[side]["seconds"]["count"] == 2
     assert figures["ours"]["logprob_gap"] == 0
+    assert figures["peer"]["name"] == f"TRL {version('trl')} without vLLM"
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("side", ["ours", "peer"])
+def test_each_side_of_pictures_reads_the_whole_picture_and_adapts_only_the_decoder(spec, side):
+    if side == "peer" and find_spec("torchvision") is None:
+        pytest.skip("transformers' processor for Qwen2.5-VL needs torchvision")
+    small = replace(spec, model="VL-3B", picture_side=84, lora_rank=2, peer_micro_batch=2)
+    figures = figures_of("pictures", small, [side])[side]
+    # A prompt has the picture's start, its 3 x 3 tokens, its end and six letters.
+    assert (figures["prompt_tokens"], figures["tokens"]) == (4 * 17, 4 * 5)
+    assert small.sequence_tokens == 17 + 5
+    assert figures["trained_parameters"] == LORA_PARAMETERS
+    assert len({(spec.folder / row["image"]).read_bytes() for row in read_jsonl(small.data)}) == 3 * 2
 
 
 @pytest.mark.ranks
 def test_ordered_runs_each_backend_with_the_setting_off_and_on(spec):
-    figures = workloads.ordered(replace(spec, repeats=1))
+    figures = figures_of("ordered", replace(spec, repeats=1))
     for sides in (figures["fsdp2"], figures["zero3"]):
         assert (sides["off"]["ordered_sum"], sides["on"]["ordered_sum"]) == (False, True)
         assert sides["off"]["logprob_gap"] == sides["on"]["logprob_gap"] == 0
@@ -63,27 +112,41 @@ def test_ordered_runs_each_backend_with_the_setting_off_and_on(spec):
 
 @pytest.mark.ranks
 def test_decode_samples_every_token_and_leaves_out_the_warm_up(spec):
-    (case,) = workloads.decode(replace(spec, samples=1), ("135M",), (3,))["cases"]
-    assert case["ours"]["tokens"] == 3 * 5
-    assert case["ours"]["full_step_ms"]["count"] == case["peer"]["full_step_ms"]["count"] == 2
+    cases = figures_of("decode", spec, models=["135M"], sequence_counts=[1, 16], long_prompt_tokens=20)["cases"]
+    sizes = [(case["sequences"], case["prompts"], case["prompt_tokens"]) for case in cases]
+    assert sizes == [(1, 1, 6), (16, 16, 6), (1, 1, 20), (16, 2, 20)]
+    assert [case["ours"]["tokens"] for case in cases] == [5, 16 * 5, 5, 16 * 5]
+    assert [case["peer"]["tokens"] for case in cases if "peer" in case] == [5, 16 * 5]
+    assert cases[1]["ours"]["full_step_ms"]["count"] == cases[1]["peer"]["full_step_ms"]["count"] == 2
+
+
+@pytest.mark.ranks
+def test_skewed_samples_each_planned_length(spec):
+    small = replace(spec, prompts=4, new_tokens=128, repeats=1)
+    assert figures_of("skewed", small)["ours"]["tokens"] == sum(inputs.skewed_lengths(small))
+
+
+def test_the_lengths_of_skewed_are_those_that_the_docs_give():
+    lengths = inputs.skewed_lengths(WORKLOADS["skewed"].spec)
+    assert (len(lengths), sum(lengths), max(lengths)) == (128, 202_375, 8192)
 
 
 @pytest.mark.ranks
 def test_interleaved_samples_mixed_responses_and_plain_text(spec):
-    figures = workloads.interleaved(replace(spec, prompts=8, new_tokens=40, repeats=1), image_side=2)
+    figures = figures_of("interleaved", replace(spec, prompts=8, new_tokens=40, repeats=1), image_side=2)
     assert figures["text_only"]["tokens"] == 4 * 6
     assert 16 * 10 < figures["ours"]["tokens"] <= 16 * 40
 
 
 def test_the_longest_response_of_interleaved_fits_its_model(spec):
-    full = workloads.WORKLOADS["interleaved"].spec
-    context = json.loads((spec.folder / "1.5B" / "config.json").read_text())["max_position_embeddings"]
+    full = WORKLOADS["interleaved"].spec
+    context = json.loads((spec.models_folder / "1.5B" / "config.json").read_text())["max_position_embeddings"]
     assert full.prompt_tokens + 4 * full.new_tokens + 3 * 257 <= context
 
 
 @pytest.mark.ranks
 def test_scale_grows_one_size_at_a_time(spec):
-    figures = workloads.scale(replace(spec, model="tiny", new_tokens=2, repeats=1, rows=50))
+    figures = figures_of("scale", replace(spec, model="tiny", new_tokens=2, repeats=1, rows=50))
     cases = ("base", "samples", "response", "data")
     assert [figures[case]["mean_length"] for case in cases] == [2, 2, 20, 2]
     assert [len(read_jsonl(next((spec.folder / case).glob("*.jsonl")))) for case in cases] == [50, 50, 50, 500]
@@ -93,31 +156,59 @@ def test_scale_grows_one_size_at_a_time(spec):
 @pytest.mark.ranks
 def test_every_schedule_samples_the_same_lengths(spec, monkeypatch):
     small = replace(spec, device="cpu", prompts=6, samples=4, new_tokens=18)
-    monkeypatch.setitem(workloads.WORKLOADS, "schedule", workloads.Workload(lambda _: workloads.schedule(small), small))
-    main(["benchmark", "--workload", "schedule", "--output", str(spec.folder / "out.json")])
+    monkeypatch.setitem(WORKLOADS, "schedule", WORKLOADS["schedule"]._replace(spec=small))
+    kept_weights = spec.model_path / "model.safetensors"
+    written_at = kept_weights.stat().st_mtime_ns
+    flags = ["--output", str(spec.folder / "out.json"), "--work-dir", str(spec.models_folder), "--repeats", "1"]
+    main(["benchmark", "--workload", "schedule", *flags])
+    assert kept_weights.stat().st_mtime_ns == written_at
     report = json.loads((spec.folder / "out.json").read_text())
     assert report["static"]["tokens"] == report["dynamic"]["tokens"] == report["perfect"]["tokens"]
     assert report["static"]["sequences_by_rank"] == [12, 12]
     assert sum(report["dynamic"]["sequences_by_rank"]) == 24
     assert (report["work"]["prompts"], report["work"]["new_tokens"]) == (6, 18)
+    assert report["work"]["repeats"] == report["static"]["seconds"]["count"] == 1
     assert report["versions"]["torch"] and report["hardware"]["cpu"]
 
 
 def test_the_command_offers_every_workload():
-    assert list(benchmark.WORKLOAD_NAMES) == list(workloads.WORKLOADS)
+    assert list(benchmark.WORKLOAD_NAMES) == list(WORKLOADS)
 
 
 @pytest.fixture
-def measure_with(tmp_path, monkeypatch):
-    """Returns a function that runs a full-size workload in this process, with stand-ins for the timed functions."""
-    monkeypatch.setattr(workloads, "run_isolated", lambda side, **_: side())
-    monkeypatch.setattr(workloads, "write_inputs", lambda spec: None)
+def stand_in(monkeypatch):
+    """Makes sides run in this process on no inputs, and returns a function that replaces timed functions."""
+
+    def run_peer_here(side, environment=None):
+        with monkeypatch.context() as patch:
+            for name, value in (environment or {}).items():
+                patch.setenv(name, value)
+            return side()
+
+    def replace_functions(**stand_ins):
+        for name, function in stand_ins.items():
+            modules = [module for module in (update_workloads, rollout_workloads) if hasattr(module, name)]
+            assert modules
+            for module in modules:
+                monkeypatch.setattr(module, name, function)
+
+    replace_functions(
+        run_isolated=lambda side, **_: side(),
+        run_peer=run_peer_here,
+        prepare_inputs=lambda spec: None,
+        can_use_vllm=lambda spec: True,
+    )
+    return replace_functions
+
+
+@pytest.fixture
+def measure_with(tmp_path, stand_in):
+    """Returns a function that runs a full-size workload with vLLM, with stand-ins for the timed functions."""
 
     def measure(name, **stand_ins):
-        for function, stand_in in stand_ins.items():
-            monkeypatch.setattr(workloads, function, stand_in)
-        workload = workloads.WORKLOADS[name]
-        return workload.measure(replace(workload.spec, folder=tmp_path))
+        stand_in(**stand_ins)
+        workload = WORKLOADS[name]
+        return figures_of(name, replace(workload.spec, folder=tmp_path), workload.sides + workload.vllm_sides)
 
     return measure
 
@@ -134,7 +225,8 @@ def test_the_speedup_is_the_time_of_trl_over_ours_for_the_same_work(measure_with
         specs.append(spec)
         return {"seconds": times_around({None: 2, 3: 5}[zero_stage])}
 
-    def time_trl(spec):
+    def time_trl(spec, use_vllm):
+        assert use_vllm
         specs.append(spec)
         return {"seconds": times_around(6)}
 
@@ -154,19 +246,166 @@ def test_the_cost_of_the_ordered_sum_is_given_for_each_backend(measure_with):
     assert (figures["fsdp2"]["on_over_off"], figures["zero3"]["on_over_off"]) == (1.25, 1.5)
 
 
-def test_decode_reports_its_smallest_speedup(measure_with):
-    peer_ms = {("1.5B", 64): 40, ("1.5B", 256): 32, ("7B", 64): 12, ("7B", 256): 20}
+def test_decode_starts_each_engine_once_for_a_model_and_reports_its_smallest_speedup(measure_with):
+    starts = []
 
-    def time_rollouts(spec, plans, settings):
-        assert plans == [[spec.new_tokens]] * spec.prompts
-        return {"full_step_ms": times_around(4)}
+    def time_decode_steps(cases):
+        starts.append(("ours", cases[0].model))
+        return {"cases": [{"full_step_ms": times_around(4)} for _ in cases], "bandwidth": 1e12}
 
-    def time_generate(spec):
-        return {"full_step_ms": times_around(peer_ms[spec.model, spec.prompts]), "floor_ms": 2}
+    def vllm_ms(case):
+        if os.environ["VLLM_BATCH_INVARIANT"] == "1":
+            return 20
+        return 2 if (case.model, case.batch_size, case.prompt_tokens) == ("1.5B", 8, 4096) else 12
 
-    figures = measure_with("decode", time_rollouts=time_rollouts, time_generate=time_generate)
-    assert [(case["speedup"], case["over_floor"]) for case in figures["cases"]] == [(10, 2), (8, 2), (3, 2), (5, 2)]
-    assert figures["speedup"] == 3
+    def time_vllm_steps(cases):
+        starts.append((os.environ["VLLM_BATCH_INVARIANT"], cases[0].model))
+        return {"cases": [{"full_step_ms": times_around(vllm_ms(case))} for case in cases]}
+
+    figures = measure_with(
+        "decode", time_decode_steps=time_decode_steps, time_vllm_steps=time_vllm_steps, weight_bytes=lambda _: 15e9
+    )
+    cases = figures["cases"]
+    assert starts == [(engine, model) for model in ("1.5B", "7B") for engine in ("ours", "0", "1")]
+    assert [case["sequences"] for case in cases] == [1, 8, 64, 256] * 4
+    assert [case["speedup"] for case in cases] == [3] * 5 + [0.5] + [3] * 10
+    assert {case["speedup_over_batch_invariant"] for case in cases} == {5}
+    assert figures["speedup"] == 0.5
+    # The last case is the 7B shape with 32 prompts. A step reads no embeddings, and 57,344 bytes for a cached token.
+    floor_ms = (15e9 - 151936 * 3584 * 2 + (32 * 4096 + 256 * 68) * 57344) / 1e9
+    assert (cases[-1]["floor_ms"], cases[-1]["over_floor"]) == pytest.approx((floor_ms, 4 / floor_ms))
+
+
+@pytest.fixture
+def fake_vllm(monkeypatch):
+    """Stands in for vLLM, on a clock of its own. A prefill takes 5 s, and a decode step 3 ms, or 6 if invariant."""
+    clock = SimpleNamespace(seconds=0.0)
+
+    class LLM:
+        def __init__(self, model, max_model_len, max_num_seqs, **_):
+            self.context = max_model_len
+            self.slots = max_num_seqs
+
+        def reset_prefix_cache(self):
+            pass
+
+        def generate(self, prompts, settings, use_tqdm):
+            assert len(prompts) == len(settings) <= self.slots
+            longest = max(setting.max_tokens for setting in settings)
+            assert len(prompts[0]["prompt_token_ids"]) + longest <= self.context
+            clock.seconds += 5 + longest * (0.006 if os.environ["VLLM_BATCH_INVARIANT"] == "1" else 0.003)
+            completions = [SimpleNamespace(token_ids=range(setting.max_tokens)) for setting in settings]
+            return [SimpleNamespace(outputs=[completion]) for completion in completions]
+
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(LLM=LLM, SamplingParams=SimpleNamespace))
+    monkeypatch.setattr(engine_peers, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
+    monkeypatch.setattr(engine_peers, "version", lambda library: "9.9")
+
+
+def test_the_decode_step_of_vllm_leaves_out_the_prefill(fake_vllm, stand_in, tmp_path):
+    spec = replace(WORKLOADS["decode"].spec, folder=tmp_path, repeats=1)
+    for case in figures_of("decode", spec, ["peer", "peer_batch_invariant"], models=["7B"])["cases"]:
+        assert case["peer"]["full_step_ms"]["median"] == pytest.approx(3)
+        assert case["peer_batch_invariant"]["full_step_ms"]["median"] == pytest.approx(6)
+        assert case["peer"]["tokens"] == case["sequences"] * 136
+
+
+def test_skewed_gives_vllm_our_lengths_in_both_of_its_modes(fake_vllm, measure_with):
+    figures = measure_with(
+        "skewed", time_lengths=lambda spec, lengths: {"seconds": times_around(10), "tokens": sum(lengths)}
+    )
+    assert figures["ours"]["tokens"] == figures["peer"]["tokens"] == figures["peer_batch_invariant"]["tokens"]
+    assert figures["speedup"] == pytest.approx((5 + 8192 * 0.003) / 10)
+    assert figures["speedup_over_batch_invariant"] == pytest.approx((5 + 8192 * 0.006) / 10)
+    assert (figures["peer"]["name"], figures["peer_batch_invariant"]["name"]) == (
+        "vLLM 9.9",
+        "vLLM 9.9, batch-invariant",
+    )
+
+
+def test_both_of_trls_trainers_take_the_settings_for_vllm_and_its_cache_holds_a_batch(tmp_path, monkeypatch):
+    import trl
+
+    monkeypatch.setattr(trl_peer, "weight_bytes", lambda _: 3 * 2**30)
+    settings = trl_peer.vllm_settings(WORKLOADS["long"].spec, gpu_bytes=80 * 2**30)
+    for config_class in (trl.GRPOConfig, trl.DistillationConfig):
+        config = config_class(str(tmp_path), use_cpu=True, bf16=False, **settings)
+        assert config.use_vllm and config.vllm_mode == "colocate"
+        assert config.vllm_max_model_length >= 256 + 4096
+        # The 1.5B shape caches 28 KiB for each token.
+        assert 3 + 32 * (256 + 4096) * 28 / 2**20 < 80 * config.vllm_gpu_memory_utilization < 20
+
+
+def test_vllm_samples_after_the_prompt_that_trl_trains_on():
+    def expand_first_placeholder(prompts, images):
+        """As vLLM does, this replaces the first placeholder, 3, with a run of the picture's size."""
+        return ([ids[: ids.index(3)] + [3] * images + ids[ids.index(3) + 1 :] for ids in prompts], "completions")
+
+    generation = SimpleNamespace(generate=expand_first_placeholder)
+    trl_peer.expand_pictures_once(generation, image_token=3)
+    prompt = [2, 3, 3, 3, 3, 4, 7, 7]
+    assert generation.generate(prompts=[prompt], images=4) == ([prompt], "completions")
+    with pytest.raises(RuntimeError, match="other prompts than those that TRL trains on"):
+        generation.generate(prompts=[prompt], images=9)
+
+
+def test_a_failed_side_is_recorded_and_the_others_are_kept(stand_in, tmp_path, capsys):
+    output = tmp_path / "out.json"
+
+    def time_updates(spec, zero_stage=None):
+        if zero_stage is None:
+            return {"seconds": times_around(2)}
+        assert json.loads(output.read_text())["ours"]["seconds"]["median"] == 2
+        raise SideError("out of memory")
+
+    stand_in(time_updates=time_updates, time_trl=lambda spec, use_vllm: {"seconds": times_around(6)})
+    with pytest.raises(SystemExit) as stop:
+        main(["benchmark", "--workload", "cpu", "--output", str(output)])
+    report = json.loads(output.read_text())
+    assert stop.value.code == 2
+    assert "These sides failed: ours_zero3." in capsys.readouterr().err
+    assert (report["failures"], report["speedup"]) == ({"ours_zero3": "out of memory"}, 3)
+
+
+def test_only_the_sides_that_are_asked_for_run(stand_in, tmp_path):
+    stand_in(time_updates=lambda spec, zero_stage: {"stage": zero_stage}, time_trl=lambda *_: pytest.fail("TRL ran"))
+    main(["benchmark", "--workload", "cpu", "--output", str(tmp_path / "out.json"), "--sides", "ours_zero3"])
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert list(report) == ["workload", "work", "hardware", "versions", "ours_zero3"]
+    assert report["ours_zero3"] == {"stage": 3}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--workload", "cpu", "--sides", "ours,pear"], "has no side 'pear'. Did you mean 'peer'?"),
+        (["--workload", "skewed", "--sides", "peer"], "the side 'peer' of 'skewed' needs vLLM"),
+        (["--workload", "cpu", "--work-dir", __file__], "--work-dir: can't make the folder"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_timed(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(workloads.torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(workloads, "can_use_vllm", lambda spec: False)
+    with pytest.raises(SystemExit):
+        main(["benchmark", "--output", str(tmp_path / "out.json"), *flags])
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out.json").exists()
+
+
+@pytest.mark.ranks
+def test_a_peer_is_no_rank_and_reports_no_usage(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("VLLM_NO_USAGE_STATS", "0")
+    environment = run_peer(partial(eval, "dict(__import__('os').environ)"), {"VLLM_BATCH_INVARIANT": "1"})
+    assert "RANK" not in environment
+    assert environment["VLLM_NO_USAGE_STATS"] == environment["VLLM_BATCH_INVARIANT"] == "1"
+    assert environment["VLLM_HOST_IP"] == environment["MASTER_ADDR"] == "127.0.0.1"
+
+
+@pytest.mark.ranks
+def test_the_error_of_a_failed_peer_has_the_end_of_its_log():
+    with pytest.raises(SideError, match=r"(?s)exited with status 1.*invalid literal for int"):
+        run_peer(partial(int, "many"))
 
 
 def test_the_share_of_interleaved_is_its_throughput_over_that_of_plain_text(measure_with):

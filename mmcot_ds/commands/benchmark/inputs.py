@@ -1,48 +1,28 @@
-"""Every side of a benchmark gets the same models, prompts and reward, which this module defines and writes."""
+"""Every side of a benchmark gets the same models, prompts and reward. This module has all but the models."""
 
 import json
+import math
 import random
 import string
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
+from PIL import Image
 
-
-class Shape(NamedTuple):
-    """The architecture and sizes of a model, under the names that a transformers config gives them."""
-
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    tie_word_embeddings: bool
-
-
-SHAPES = {
-    # This model is so small that the time spent outside it shows.
-    "tiny": Shape("llama", 8192, 64, 192, 2, 2, 1, True),
-    # This is the shape of SmolLM2.
-    "135M": Shape("llama", 49152, 576, 1536, 30, 9, 3, True),
-    "1.5B": Shape("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
-    # This model is given the vocabulary of the 1.5B model, so that it can be that model's teacher.
-    "7B": Shape("qwen2", 151936, 3584, 18944, 28, 28, 4, False),
-}
+from mmcot_ds.commands.benchmark.random_models import PICTURE_TEMPLATE_TOKENS, PIXELS_PER_TOKEN_SIDE, SHAPES, Shape
 
 
 @dataclass(frozen=True)
 class WorkloadSpec:
-    """The models and sizes of a workload's update. Every field but `folder` goes into the report, under "work".
+    """The models and sizes of a workload's update. Every field but the two folders goes into the report, under "work".
 
     Random weights almost never end a response early, so nearly every response has `new_tokens` tokens.
     """
 
-    folder: Path  # holds the models, the prompts and the runs
+    folder: Path  # holds the prompts and the runs of one invocation
+    models_folder: Path  # holds the models, and may outlast the invocation
     model: str  # a key of SHAPES
     device: str
     dtype: str
@@ -54,39 +34,75 @@ class WorkloadSpec:
     lora_rank: int = 0  # of the adapter on each of a layer's seven projections
     repeats: int = 3  # timed updates, which follow one warm-up update
     rows: int = 0  # in the data file, if that is more than the updates need
+    picture_side: int = 0  # in pixels, of the square picture that each prompt has besides its text
+    peer_micro_batch: int = 16  # the sequences in one of TRL's forward passes
 
     @property
     def data(self) -> Path:
         return self.folder / f"prompts-{self.prompts}x{self.prompt_tokens}.jsonl"
 
+    @property
+    def model_path(self) -> Path:
+        return self.models_folder / self.model
 
-def write_inputs(spec: WorkloadSpec) -> None:
-    """Writes the workload's prompts, and any of its models that the folder does not hold yet."""
-    for name in (spec.model, spec.teacher):
-        if name is not None and not (spec.folder / name).exists():
-            write_model(spec.folder / name, SHAPES[name], spec.device)
+    @property
+    def shape(self) -> Shape:
+        return SHAPES[self.model]
+
+    @property
+    def batch_size(self) -> int:
+        return self.prompts * self.samples
+
+    @property
+    def sequence_tokens(self) -> int:
+        """The length of a prompt, with its picture, and of the longest response."""
+        tokens = self.prompt_tokens + self.new_tokens
+        if self.picture_side:
+            tokens += (self.picture_side // PIXELS_PER_TOKEN_SIDE) ** 2 + PICTURE_TEMPLATE_TOKENS
+        return tokens
+
+
+def write_prompts(spec: WorkloadSpec) -> None:
+    """Writes the workload's data file and pictures. No update repeats a prompt or a picture of an earlier update."""
+    spec.folder.mkdir(exist_ok=True)
     rng = random.Random(0)
     rows = max(spec.rows, spec.prompts * (spec.repeats + 1))
     with spec.data.open("w") as file:
-        for _ in range(rows):
+        for number in range(rows):
             # Each letter is one token.
-            prompt = "".join(rng.choices(string.ascii_letters, k=spec.prompt_tokens))
-            file.write(json.dumps({"prompt": prompt}) + "\n")
+            row = {"prompt": "".join(rng.choices(string.ascii_letters, k=spec.prompt_tokens))}
+            if spec.picture_side:
+                row["image"] = f"picture-{number}.jpg"
+                _random_picture(rng, spec.picture_side).save(spec.folder / row["image"])
+            file.write(json.dumps(row) + "\n")
 
 
-def write_model(folder: Path, shape: Shape, device: str) -> None:
-    """Writes a model with random weights, and a tokenizer whose vocabulary is the letters and some filler tokens."""
-    from tokenizers import Tokenizer, models
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+def _random_picture(rng: random.Random, side: int) -> Image.Image:
+    """Returns enlarged noise. Noise in every pixel would make a JPEG file that is unusually slow to decode."""
+    noise_side = side // 8
+    noise = Image.frombytes("RGB", (noise_side, noise_side), rng.randbytes(3 * noise_side**2))
+    return noise.resize((side, side))
 
-    tokens = ["<|endoftext|>", "<|end|>", *string.ascii_letters]
-    tokens += [f"x{number}" for number in range(shape.vocab_size - len(tokens))]
-    backend = Tokenizer(models.BPE({token: token_id for token_id, token in enumerate(tokens)}, merges=[]))
-    PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=tokens[0], eos_token=tokens[1]).save_pretrained(folder)
-    config = AutoConfig.for_model(**shape._asdict(), max_position_embeddings=32768, bos_token_id=None, eos_token_id=1)
-    torch.manual_seed(0)
-    with torch.device(device):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+def random_prompt_ids(spec: WorkloadSpec) -> list[list[int]]:
+    """Returns the token ids of one batch's prompts, for the sides that time a rollout engine alone."""
+    rng = random.Random(0)
+    ordinary_tokens = range(2, spec.shape.vocab_size)  # The first two tokens pad and end a sequence.
+    return [rng.choices(ordinary_tokens, k=spec.prompt_tokens) for _ in range(spec.prompts)]
+
+
+def skewed_lengths(spec: WorkloadSpec) -> list[int]:
+    """Returns a log-normal length for each response of a batch: from 64 to 8,192 tokens, if that is `new_tokens`."""
+    rng = random.Random(0)
+    median = spec.new_tokens * 1200 / 8192
+    shortest = math.ceil(spec.new_tokens / 128)
+    lengths = [int(rng.lognormvariate(math.log(median), 0.8)) for _ in range(spec.batch_size)]
+    return [min(max(length, shortest), spec.new_tokens) for length in lengths]
+
+
+def warm_up_lengths(lengths: Sequence[int]) -> list[int]:
+    """Returns much shorter responses that end in the same order, so that a warm-up still meets each size of batch."""
+    return [math.ceil(length / 32) for length in lengths]
 
 
 def varied(completion_ids: list[list[int]], **_: object) -> list[float]:
