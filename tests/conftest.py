@@ -10,6 +10,8 @@ import hypothesis
 import pytest
 import torch
 
+from mmcot_ds.core.worker.process import WORKER_PROGRAM
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ.pop("WANDB_API_KEY", None)
@@ -51,8 +53,8 @@ def pytest_runtest_protocol(item):
     real_init = subprocess.Popen.__init__
 
     def start_unless_python(process, args, *rest, **options):
-        """Libraries run short programs of their own, such as a compiler, and those are allowed."""
-        if isinstance(args, list | tuple) and str(args[0]) == sys.executable:
+        """Libraries run short programs of their own, such as a compiler, and those are allowed. So is a worker."""
+        if isinstance(args, list | tuple) and str(args[0]) == sys.executable and WORKER_PROGRAM not in args:
             refuse()
         real_init(process, args, *rest, **options)
 

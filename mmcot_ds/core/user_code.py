@@ -26,13 +26,29 @@ class UserCode:
 
     def __init__(self, setting: str) -> None:
         self._setting = setting
+        self._sources: dict[str, tuple[Path, bytes]] = {}
         self._modules: dict[Path, ModuleType] = {}
+
+    def read(self, file: str) -> tuple[Path, bytes]:
+        """Returns the file's absolute path and its content, as they were when this was first called.
+
+        A copy of this object in a new worker therefore imports the same code, even if the file has been edited since.
+        """
+        if file not in self._sources:
+            path = Path(file).expanduser().resolve()
+            if not path.is_file() or importlib.util.spec_from_file_location(path.stem, path) is None:
+                raise InputError(f"{self._setting}: there is no Python file '{path}'.")
+            try:
+                self._sources[file] = (path, path.read_bytes())
+            except OSError as error:
+                raise InputError(f"{self._setting}: can't read '{path}': {error.strerror}.") from None
+        return self._sources[file]
 
     def function(self, file: str, name: str) -> Callable[..., Any]:
         """Returns the callable `name` from `file`. Raises InputError if the import fails or the name is missing."""
-        path = Path(file).expanduser().resolve()
+        path, source = self.read(file)
         if path not in self._modules:
-            self._modules[path] = self._import(path)
+            self._modules[path] = self._import(path, source)
         module = self._modules[path]
         if not callable(getattr(module, name, None)):
             defined = [key for key, value in vars(module).items() if callable(value)]
@@ -40,17 +56,19 @@ class UserCode:
             raise InputError(f"{self._setting}: '{file}' has no function '{name}'. {hint}".strip())
         return getattr(module, name)
 
-    def _import(self, path: Path) -> ModuleType:
+    def _import(self, path: Path, source: bytes) -> ModuleType:
         spec = importlib.util.spec_from_file_location(f"mmcot_ds_user_{path.stem}", path)
-        if not path.is_file() or spec is None or spec.loader is None:
-            raise InputError(f"{self._setting}: there is no Python file '{path}'.")
+        assert spec is not None and spec.loader is not None
         module = importlib.util.module_from_spec(spec)
         sys.modules[spec.name] = module
         # The user's file may import other files from its own folder.
         sys.path.append(str(path.parent))
         try:
-            spec.loader.exec_module(module)
-        except Exception as error:
+            if path.suffix == ".py":
+                exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+            else:  # The file is already compiled.
+                spec.loader.exec_module(module)
+        except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)
             line_numbers = [frame.lineno for frame in frames if frame.filename == str(path)]
             where = f" at line {line_numbers[-1]}" if line_numbers else ""
