@@ -12,7 +12,6 @@ import contextlib
 import json
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import fields
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -44,20 +43,38 @@ def store(part: Path, groups: Groups, source: Mapping[str, Any] | None = None) -
 def sample_records(groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> list[dict[str, Any]]:
     """Returns one JSON record for each sample, with its place in the batch, its text and its verdict."""
     return [
-        {
-            "group": trajectory.group,
-            "sample": trajectory.sample,
-            "prompt_index": trajectory.prompt_index,
-            "stop_reason": trajectory.stop_reason,
-            "completion": verdict.completion,
-            "reward": verdict.reward,
-            "rewards": verdict.rewards,
-            "route": verdict.route,
-            "feedback": verdict.feedback,
-        }
+        _sample_record(trajectory, verdict)
         for group, group_verdicts in zip(groups, verdicts, strict=True)
         for trajectory, verdict in zip(group, group_verdicts, strict=True)
     ]
+
+
+def _sample_record(trajectory: Trajectory, verdict: Verdict) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "group": trajectory.group,
+        "sample": trajectory.sample,
+        "prompt_index": trajectory.prompt_index,
+        "stop_reason": trajectory.stop_reason,
+        "completion": verdict.completion,
+        "reward": verdict.reward,
+        "rewards": verdict.rewards,
+        "route": verdict.route,
+        "feedback": verdict.feedback,
+    }
+    if verdict.failures:
+        record["failures"] = verdict.failures
+    return record
+
+
+def _verdict_of(record: Mapping[str, Any]) -> Verdict:
+    return Verdict(
+        completion=record["completion"],
+        rewards=record["rewards"],
+        reward=record["reward"],
+        route=record["route"],
+        feedback=record["feedback"],
+        failures=record.get("failures", {}),
+    )
 
 
 def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdict]]) -> None:
@@ -117,7 +134,8 @@ def reusable_rollouts(
     """Returns the trajectories and the verdicts, each by group, that can be reused from earlier attempts at an update.
 
     Only the groups in `wanted` are returned. Trajectories are reused if the stored source has the same "draws" hash as
-    `source`. Verdicts also need the same "verdicts" hash, and all `samples` of the group must have been judged.
+    `source`. Verdicts also need the same "verdicts" hash, and all `samples` of the group must have been judged
+    without a failed call.
     """
     groups: dict[int, list[Trajectory]] = {}
     verdicts: dict[int, list[Verdict]] = {}
@@ -142,8 +160,9 @@ def _read_groups(file: Path, wanted: Container[int]) -> dict[int, list[Trajector
 def _read_fully_judged_groups(file: Path, wanted: Container[int], samples: int) -> dict[int, list[Verdict]]:
     verdicts = {}
     for group, rows in groupby(read_lines(file), lambda row: row["group"]):
-        group_verdicts = [Verdict(**{field.name: row[field.name] for field in fields(Verdict)}) for row in rows]
-        if group in wanted and len(group_verdicts) == samples:
+        group_verdicts = [_verdict_of(row) for row in rows]
+        has_failures = any(verdict.failures for verdict in group_verdicts)
+        if group in wanted and len(group_verdicts) == samples and not has_failures:
             verdicts[group] = group_verdicts
     return verdicts
 

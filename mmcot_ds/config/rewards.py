@@ -1,11 +1,11 @@
 """The settings under `reward`."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mmcot_ds.config.base import Count, Listed, Names, Positive, Section, Size, Text
+from mmcot_ds.config.base import Count, JsonMapping, Listed, Names, NonNegative, Positive, Section, Size, Text
 
 
 class JudgeConfig(Section):
@@ -18,6 +18,10 @@ class JudgeConfig(Section):
         "Judge whether the response solves the task. Score 1 if its final answer is right, and 0 if not."
     )
     images: bool = True
+    temperature: NonNegative | None = 0
+    max_tokens: Size | None = None
+    structured_output: bool = False
+    extra_body: JsonMapping = Field(default_factory=dict)
     retries: Count = 5
     request_seconds: Positive = 120
 
@@ -34,6 +38,14 @@ class JudgeConfig(Section):
         if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
             raise ValueError("give the name of an environment variable, in capitals, and not the key itself")
         return name
+
+    @field_validator("extra_body")
+    @classmethod
+    def _check_extra_fields(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name in ("model", "messages", "stream"):
+            if name in fields:
+                raise ValueError(f"the field '{name}' can't be set here, because the LLM judge depends on it")
+        return fields
 
 
 class RewardConfig(Section):

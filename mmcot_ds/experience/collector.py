@@ -1,9 +1,11 @@
 """Collects the batch of one update: it chooses prompts, fetches trajectories from a source, judges and routes them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.config.schema import Config
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.data.order import choose_rows
 from mmcot_ds.experience.routing import route, share_outcomes
@@ -27,6 +29,10 @@ class JudgedBatch:
     sampled_here: list[tuple[int, int]]  # the keys of the trajectories that this rank's engine sampled
 
 
+class RewardsDown(InputError):
+    """Reports that failed calls have left a whole batch without rewards. Every rank raises it together."""
+
+
 class Collector:
     """Makes the batches of a run. Every rank must call `collect` together."""
 
@@ -44,6 +50,7 @@ class Collector:
             verdicts = self._source.judge(update, groups, self._split.rewards)
             routed = route(groups, verdicts, self._config, self._split.medium, self._split.privileged_prompt)
             outcomes = share_outcomes(routed.outcomes, self._context)
+        _check_rewards_answered(update, outcomes)
         return JudgedBatch(
             update=update,
             outcomes=outcomes,
@@ -51,6 +58,18 @@ class Collector:
             verdicts=verdicts,
             privileged=routed.privileged,
             sampled_here=sampled_here,
+        )
+
+
+def _check_rewards_answered(update: int, outcomes: list[Outcome]) -> None:
+    """Raises RewardsDown if no sample has a reward, unless that is only because no function applies to the batch."""
+    failures = Counter(failure for outcome in outcomes for failure in outcome.failures.items())
+    if failures and all(outcome.reward is None for outcome in outcomes):
+        (name, cause), samples = failures.most_common(1)[0]
+        raise RewardsDown(
+            f"No sample of update {update} has a reward, because '{name}' failed for {samples} of the {len(outcomes)} "
+            f"samples ({cause}). The earlier updates are saved. Once that is put right, run the same command again, "
+            "and the samples will be judged again."
         )
 
 

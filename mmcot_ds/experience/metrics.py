@@ -42,6 +42,9 @@ def _reward_metrics(outcomes: Sequence[Outcome]) -> Metrics:
         metrics[f"routes/{route}"] = _mean(outcome.route == route for outcome in outcomes)
     for name in outcomes[0].rewards:
         metrics[f"rewards/{name}/mean"] = _mean(outcome.rewards[name] for outcome in outcomes)
+        failed_samples = sum(name in outcome.failures for outcome in outcomes)
+        if failed_samples:
+            metrics[f"rewards/{name}/failed"] = failed_samples
     return metrics
 
 

@@ -56,6 +56,7 @@ def route(
                 stop_reason=trajectory.stop_reason,
                 rewards=verdict.rewards,
                 reward=verdict.reward,
+                failures=verdict.failures,
                 advantage=advantage,
                 route=verdict.route,
                 teacher_prompt=teacher_prompt,

@@ -1,6 +1,6 @@
 """The summary of a judged trajectory, and the routes that decide which loss components and which teacher it gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mmcot_ds.config.schema import Config
@@ -25,6 +25,7 @@ class Outcome:
     stop_reason: StopReason
     rewards: dict[str, float | None]  # by the name of each reward function
     reward: float | None  # their weighted sum
+    failures: dict[str, str] = field(default_factory=dict)  # the cause, by the name of each function whose call failed
     advantage: float | None
     route: Route
     teacher_prompt: TeacherPrompt | None  # None if it should be privileged, but there is no context to add

@@ -3,15 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import Image
 
 from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.core.conversation import images_of
-from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import decode
 from mmcot_ds.core.trajectory import Groups, Trajectory, generated_images
 from mmcot_ds.data.rows import Row
@@ -21,6 +20,7 @@ from mmcot_ds.objectives.outcome import Route, is_correct, route_of
 from mmcot_ds.rewards.calling import Task, call_all
 from mmcot_ds.rewards.completions import completion_text
 from mmcot_ds.rewards.functions import RewardFunction
+from mmcot_ds.rewards.scores import Score
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,14 @@ class Verdict:
 
     completion: str  # the text that a user's reward is shown
     rewards: dict[str, float | None]  # by the name of each function
-    reward: float | None  # the weighted sum of those that are not None, or None if all are
+    reward: float | None  # the weighted sum of those that are not None, or None if all are or if a call failed
     route: Route
     feedback: str | None = None
-
-
-class _Score(NamedTuple):
-    value: float | None
-    feedback: str | None
+    failures: dict[str, str] = field(default_factory=dict)  # the cause, by the name of each function whose call failed
 
 
 class RewardManager:
-    """Gives the reward functions their arguments in TRL's form, checks their results and makes verdicts of them."""
+    """Gives the reward functions their arguments in TRL's form, and makes verdicts of their scores."""
 
     def __init__(
         self, functions: list[RewardFunction], model: ModelInfo, rows: list[Row], config: RewardConfig, threshold: float
@@ -59,14 +55,24 @@ class RewardManager:
     def fingerprints(self) -> list[str]:
         return [function.fingerprint for function in self._functions]
 
+    def check_available(self) -> None:
+        """Checks that the LLM judge answers, if it is one of the rewards."""
+        for function in self._functions:
+            function.caller.check_available()
+
+    def close(self) -> None:
+        """Ends the rewards' worker processes and closes their connections."""
+        for function in self._functions:
+            function.caller.close()
+
     def judge(
         self, groups: Groups, on_judged: Callable[[list[Trajectory], list[Verdict]], None] = lambda *_: None
     ) -> list[list[Verdict]]:
         """Returns the verdicts of each group. `on_judged` gets a group as soon as all of its rewards are in."""
         verdicts: list[list[Verdict]] = [[] for _ in groups]
 
-        def finish(number: int, completions: list[str], results: list[Any]) -> None:
-            verdicts[number] = self._verdicts(groups[number], completions, results)
+        def finish(number: int, completions: list[str], scores: list[list[Score]]) -> None:
+            verdicts[number] = self._verdicts(groups[number], completions, scores)
             on_judged(groups[number], verdicts[number])
 
         def tasks() -> Iterator[Task]:
@@ -80,7 +86,7 @@ class RewardManager:
                     calls.append((function, self._arguments(group, texts, images)))
                 yield calls, partial(finish, number, completions)
 
-        call_all(tasks(), self._config)
+        call_all(tasks(), self._config.concurrency)
         return verdicts
 
     def images(self, trajectory: Trajectory) -> list[Image.Image]:
@@ -125,45 +131,26 @@ class RewardManager:
             arguments[name] = [[image.copy() for image in sample_images] for sample_images in by_sample]
         return arguments
 
-    def _verdicts(self, group: Sequence[Trajectory], completions: list[str], results: list[Any]) -> list[Verdict]:
-        pairs = zip(self._functions, results, strict=True)
-        by_function = [_read_scores(function.name, result, len(group)) for function, result in pairs]
+    def _verdicts(
+        self, group: Sequence[Trajectory], completions: list[str], by_function: list[list[Score]]
+    ) -> list[Verdict]:
         return [
             self._verdict(trajectory, completions[number], [scores[number] for scores in by_function])
             for number, trajectory in enumerate(group)
         ]
 
-    def _verdict(self, trajectory: Trajectory, completion: str, scores: list[_Score]) -> Verdict:
+    def _verdict(self, trajectory: Trajectory, completion: str, scores: list[Score]) -> Verdict:
         pairs = list(zip(self._functions, scores, strict=True))
         rewards = {function.name: score.value for function, score in pairs}
         terms = [function.weight * score.value for function, score in pairs if score.value is not None]
         feedback = "\n".join(score.feedback for score in scores if score.feedback and score.feedback.strip())
+        failures = {function.name: score.failure for function, score in pairs if score.failure is not None}
         return Verdict(
             completion=completion,
             rewards=rewards,
-            reward=math.fsum(terms) if terms else None,
+            # A sum that lacks a term because a call failed would rank the sample below its siblings.
+            reward=math.fsum(terms) if terms and not failures else None,
             route=route_of(trajectory.valid, is_correct(rewards, self._threshold)),
             feedback=feedback or None,
+            failures=failures,
         )
-
-
-def _read_scores(name: str, result: Any, count: int) -> list[_Score]:
-    """Checks what a function returned for a group. As in TRL, NaN means no score, just like None."""
-    entries = result.tolist() if hasattr(result, "tolist") else result
-    if not (isinstance(entries, list | tuple) and len(entries) == count and all(map(_is_entry, entries))):
-        raise InputError(
-            f"Reward '{name}' must return a list of {count} finite numbers or None, or of dicts with such a 'score' "
-            f"and text as 'feedback', not {result!r:.200}."
-        )
-    pairs = [(entry["score"], entry.get("feedback")) if isinstance(entry, dict) else (entry, None) for entry in entries]
-    return [_Score(None if value is None or math.isnan(value) else float(value), text) for value, text in pairs]
-
-
-def _is_entry(entry: Any) -> bool:
-    if isinstance(entry, dict):
-        return "score" in entry and _is_score(entry["score"]) and isinstance(entry.get("feedback"), str | None)
-    return _is_score(entry)
-
-
-def _is_score(value: Any) -> bool:
-    return value is None or (hasattr(value, "__float__") and not math.isinf(value))

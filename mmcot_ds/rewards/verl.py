@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.rewards.builtin import text_of
 
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
@@ -22,7 +21,7 @@ def with_trl_signature(function: Callable[..., Any], name: str) -> Callable[...,
     """Returns a function with TRL's signature that calls verl's `function` once for each sample."""
     parameters = inspect.signature(function).parameters
     takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    required_arguments = [argument for argument, parameter in parameters.items() if _is_required(parameter)]
+    required_arguments = [argument for argument, parameter in parameters.items() if is_required(parameter)]
     for argument in required_arguments:
         if argument not in _VERL_ARGUMENTS:
             raise InputError(
@@ -35,7 +34,7 @@ def with_trl_signature(function: Callable[..., Any], name: str) -> Callable[...,
         for index, completion in enumerate(completions):
             arguments = {
                 "data_source": _value_at(data_source, index),
-                "solution_str": text_of(completion),
+                "solution_str": completion if isinstance(completion, str) else completion[-1]["content"],
                 "ground_truth": _value_at(answer, index),
                 "extra_info": _value_at(extra_info, index) or {},
             }
@@ -53,7 +52,7 @@ def with_trl_signature(function: Callable[..., Any], name: str) -> Callable[...,
     return score_with_required_answer if "ground_truth" in required_arguments else score
 
 
-def _is_required(parameter: inspect.Parameter) -> bool:
+def is_required(parameter: inspect.Parameter) -> bool:
     is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     return parameter.default is parameter.empty and not is_variadic
 

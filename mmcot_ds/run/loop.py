@@ -1,6 +1,6 @@
 """The training loop."""
 
-from mmcot_ds.experience.collector import Collector
+from mmcot_ds.experience.collector import Collector, RewardsDown
 from mmcot_ds.learner.learner import Learner
 from mmcot_ds.run.recorder import Recorder
 from mmcot_ds.run.stopping import Stop, StopRequests
@@ -17,3 +17,6 @@ def run_updates(updates: range, collector: Collector, learner: Learner, recorder
             recorder.record(batch, result)
     except Stop:
         recorder.save_after_stop()
+    except RewardsDown:
+        recorder.save_finished_updates()
+        raise

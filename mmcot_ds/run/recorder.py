@@ -48,9 +48,13 @@ class Recorder:
             self._save()
         self._restart_clock()
 
-    def save_after_stop(self) -> None:
+    def save_finished_updates(self) -> None:
         if self._saved < self.done:
             self._save()
+        self._context.barrier()  # A rank that goes on to fail ends the others, which may still be writing.
+
+    def save_after_stop(self) -> None:
+        self.save_finished_updates()
         if self._context.is_main:
             logger.info("Stopped by a signal, with %d updates saved. Run the same command to go on.", self.done)
 

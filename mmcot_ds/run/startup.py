@@ -56,6 +56,9 @@ def start(
     actual = job_provenance(job, context.device)
     if not is_audit:  # Most differences can be refused now, before the weights take minutes to load.
         refuse_changes(compare_with_run(run, actual, config), run)
+    if max(run.checkpoints(), default=0) < config.run.updates:  # A complete run needs no LLM judge.
+        # SFT uses its rewards only for evaluation, and any other job has the same rewards in every split.
+        (job.eval or job.train).rewards.check_available()
 
     if config.trainer.memory_profile:
         phases.profile_into(run.memory, job.medium.image_positions)
@@ -103,6 +106,7 @@ def _prepare_and_claim(
         cleanup.enter_context(run.claim())
     context.barrier()
     job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
+    cleanup.callback((job.eval or job.train).rewards.close)
     mode = "disabled"
     if context.is_main:
         mode = wandb_mode(config.tracking)

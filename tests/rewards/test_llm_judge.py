@@ -1,61 +1,20 @@
-"""Tests the LLM judge against a mock server on loopback."""
+"""Tests the LLM judge's requests against a stand-in server on loopback."""
 
 import asyncio
-import json
-import threading
 import time
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from helpers import metrics_of, run_training, verdicts_of
+from judge_server import GOOD, KEY, completion
 from PIL import Image
 
 from mmcot_ds import InputError, load_config
 from mmcot_ds.config.rewards import JudgeConfig
-from mmcot_ds.rewards import llm_judge
-from mmcot_ds.rewards.llm_judge import FIRST_WAIT_SECONDS
-
-KEY = "placeholder-4f1c9"
-GOOD = (200, {}, '{"score": 1}')
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Runs a server that gives its `replies` in turn, and then repeats the last reply.
-
-    A reply is (status, headers, content). With None as the status, the server waits `content` seconds and hangs up.
-    """
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            mock.requests.append((self.path, self.headers["Authorization"], body))
-            status, headers, content = mock.replies[min(len(mock.requests), len(mock.replies)) - 1]
-            if status is None:
-                return time.sleep(content)
-            data = json.dumps({"choices": [{"message": {"content": content}}]}).encode()
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(data)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            return self.wfile.write(data)
-
-        def log_message(self, *_):
-            pass
-
-    mock = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    mock.requests = []
-    mock.replies = [GOOD]
-    mock.settings = {"url": f"http://127.0.0.1:{mock.server_port}/v1", "model": "m", "key_variable": "JUDGE_KEY"}
-    monkeypatch.setenv("JUDGE_KEY", KEY)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(llm_judge, "FIRST_WAIT_SECONDS", 0.05)
-    threading.Thread(target=mock.serve_forever, args=(0.05,), daemon=True).start()
-    yield mock
-    mock.shutdown()
-    mock.server_close()
+from mmcot_ds.core import event_loop
+from mmcot_ds.rewards.llm_judge import judge as llm_judge
+from mmcot_ds.rewards.llm_judge.client import MAX_REPLY_BYTES
+from mmcot_ds.rewards.llm_judge.judge import FIRST_WAIT_SECONDS, LlmJudge
+from mmcot_ds.rewards.scores import Score
 
 
 @pytest.fixture
@@ -74,45 +33,121 @@ def waits(server, monkeypatch):
     return recorded_seconds
 
 
+def make_judge(server, timeout_seconds=2000, **settings):
+    return LlmJudge(JudgeConfig(**server.settings | {"retries": 3} | settings), timeout_seconds)
+
+
+def score(judge, *completions, prompt_images=(), completion_images=()):
+    columns = [[value] * len(completions) for value in (list(prompt_images), list(completion_images), "four")]
+    try:
+        return event_loop.run(judge.score(["2+2"] * len(completions), completions, *columns))
+    finally:
+        judge.close()
+
+
 def ask(server, *replies, completion="4", prompt_images=(), completion_images=(), **settings):
-    """Returns the LLM judge's result for one sample, when the server gives these replies."""
+    """Returns the LLM judge's score for one sample, when the server gives these replies."""
     server.replies = list(replies)
-    judge = llm_judge.LlmJudge(JudgeConfig(**server.settings | {"retries": 3} | settings))
-    return asyncio.run(judge(["2+2"], [completion], [list(prompt_images)], [list(completion_images)], ["four"]))[0]
+    judge = make_judge(server, **settings)
+    return score(judge, completion, prompt_images=prompt_images, completion_images=completion_images)[0]
+
+
+def optional_fields(server):
+    return [{name: body[name] for name in body.keys() - {"model", "messages"}} for _, _, body in server.requests]
+
+
+def test_a_request_has_the_key_the_sample_and_a_temperature_of_0(server):
+    assert ask(server, (200, {}, '{"feedback": "fine", "score": 0.5}'), completion="4\ud83d") == Score(0.5, "fine")
+    ((path, authorization, body),) = server.requests
+    assert (path, authorization, body["model"]) == ("/v1/chat/completions", f"Bearer {KEY}", "m")
+    assert body["messages"][1]["content"] == "[Task]\n2+2\n\n[Reference answer]\nfour\n\n[Response]\n4\ud83d"
+    assert optional_fields(server) == [{"temperature": 0}]
+
+
+def test_the_settings_reach_the_request(server):
+    settings = ["temperature=null", "max_tokens=64", "structured_output=true", "extra_body={seed: 3, a: {b: false}}"]
+    config = load_config(None, [f"reward.judge.{setting}" for setting in settings]).reward.judge
+    ask(server, GOOD, **config.model_dump(exclude_defaults=True))
+    (fields,) = optional_fields(server)
+    assert fields.pop("response_format")["json_schema"]["schema"]["required"] == ["feedback", "score"]
+    assert fields == {"max_tokens": 64, "seed": 3, "a": {"b": False}}
+    with pytest.raises(InputError, match="'stream' can't be set here"):
+        load_config(None, ["reward.judge.extra_body={stream: true}"])
+
+
+def test_fields_that_the_server_refuses_are_left_out_without_using_up_retries(server, caplog):
+    def answer(body):
+        refused = [name for name in ("response_format", "max_tokens", "temperature") if name in body]
+        return (400, {}, f"Unsupported parameter: '{refused[0]}'") if refused else GOOD
+
+    server.answer = answer
+    judge = make_judge(server, retries=0, max_tokens=64, structured_output=True)
+    assert [result.value for result in score(judge, "a", "b", "c")] == [1, 1, 1]
+    server.requests.clear()
+    score(judge, "d")
+    assert optional_fields(server) == [{"max_completion_tokens": 64}]
+    assert caplog.text.count("refuses the field 'temperature'") == 1
+
+
+def test_an_error_about_one_long_sample_does_not_change_later_requests(server):
+    server.replies = [GOOD, (400, {}, "max_tokens is too large for this prompt"), GOOD]
+    judge = make_judge(server, max_tokens=64)
+    assert [score(judge, text)[0].value for text in "abc"] == [1, None, 1]
+    assert optional_fields(server) == [{"temperature": 0, "max_tokens": 64}] * 3
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"),
+    ("reply", "cause"),
     [
-        ('```json\n{"feedback": "no {carry}", "score": 0}\n```', {"score": 0, "feedback": "no {carry}"}),
-        ('It claims {"score": 1}, so: {"score": "0.5", "quoted": {"score": 1}}', {"score": 0.5, "feedback": ""}),
-        ('{"score": 7}', None),
-        ('{"score": NaN}', None),
-        ('{"score": null}', None),
-        ("Correct!", None),
-        (None, None),
+        ((401, {}, KEY), "HTTP 401; check the key"),
+        ((404, {}, ""), "HTTP 404; check reward.judge.url and reward.judge.model"),
+        ((400, {}, "unknown field top_q"), "names 'top_q' of reward.judge.extra_body"),
+        ((None, {}, 0), "RemoteProtocolError"),
     ],
 )
-def test_the_score_is_the_last_one_in_the_reply_and_lies_between_0_and_1(server, content, expected):
-    assert ask(server, (200, {}, content), retries=0) == expected
-    ((path, authorization, body),) = server.requests
-    assert (path, authorization, body["model"]) == ("/v1/chat/completions", f"Bearer {KEY}", "m")
-    assert body["messages"][1]["content"] == "[Task]\n2+2\n\n[Reference answer]\nfour\n\n[Response]\n4"
+def test_the_first_request_names_the_cause_of_a_failure(server, reply, cause):
+    server.replies = [reply]
+    with pytest.raises(InputError, match=cause) as error:
+        make_judge(server, retries=1, extra_body={"top_q": 1}).check_available()
+    assert KEY not in str(error.value)
+
+
+def test_a_first_reply_without_a_score_is_only_a_warning(server, caplog):
+    server.replies = [(503, {}, ""), (200, {}, "There is no picture to judge.")]
+    make_judge(server).check_available()
+    assert len(server.requests) == 2
+    assert "trial question, and its reply has no score" in caplog.text
+
+
+def test_a_slow_sample_stops_at_the_time_limit_and_its_siblings_keep_their_scores(server):
+    server.answer = lambda body: (None, {}, 30) if body["messages"][1]["content"].endswith("slow") else GOOD
+    scores = score(make_judge(server, timeout_seconds=2), "quick", "slow")
+    assert scores == [Score(1, ""), Score(None, failure="it took longer than reward.timeout_seconds")]
+
+
+def test_a_wait_that_would_outlast_the_time_limit_is_not_begun(server, waits):
+    assert ask(server, (429, {"Retry-After": "601"}, ""), GOOD, timeout_seconds=600).failure == "HTTP 429"
+    assert waits == []
+
+
+def test_a_huge_reply_is_a_failure(server):
+    body = completion(" " * MAX_REPLY_BYTES + '{"score": 1}')
+    assert ask(server, (200, {}, body), retries=0).failure == "its reply is longer than 2 MiB"
 
 
 def test_the_wait_doubles_from_1_to_60_seconds_and_does_not_follow_the_last_attempt(server, waits):
-    assert ask(server, (503, {}, ""), retries=8) is None
+    assert ask(server, (503, {}, ""), retries=8).failure == "HTTP 503"
     assert waits == [1, 2, 4, 8, 16, 32, 60, 60]
 
 
 def test_each_kind_of_transient_failure_is_retried(server, waits):
-    assert ask(server, (500, {}, ""), (None, {}, 0), (429, {}, ""), (200, {}, "Hm."), GOOD, retries=4)["score"] == 1
+    assert ask(server, (500, {}, ""), (None, {}, 0), (429, {}, ""), (200, {}, "Hm."), GOOD, retries=4).value == 1
     assert waits == [1, 2, 4, 8]
 
 
 @pytest.mark.parametrize(("header", "seconds"), [("90", 90), ("1.5", 1.5), ("0", 1), ("inf", 1), ("soon", 1)])
 def test_retry_after_is_followed_when_it_is_longer_than_the_back_off(server, waits, header, seconds):
-    assert ask(server, (429, {"Retry-After": header}, ""), GOOD)["score"] == 1
+    assert ask(server, (429, {"Retry-After": header}, ""), GOOD).value == 1
     assert waits == [seconds]
 
 
@@ -125,12 +160,12 @@ def test_retry_after_may_be_a_date(server, waits):
 
 
 def test_a_cancelled_request_is_not_retried(server):
-    """reward.timeout_seconds works by cancelling the call, so the retry loop must let a cancellation through."""
+    """An error in another reward cancels the call, so the retry loop must let a cancellation through."""
     server.replies = [(None, {}, 5)]
-    judge = llm_judge.LlmJudge(JudgeConfig(**server.settings))
+    judge = make_judge(server)
 
     async def cancel_during_the_request():
-        call = asyncio.create_task(judge(["2+2"], ["4"], [[]], [[]]))
+        call = asyncio.create_task(judge.score(["2+2"], ["4"], [[]], [[]]))
         while not server.requests:
             await asyncio.sleep(0.01)
         call.cancel()
@@ -143,7 +178,7 @@ def test_a_cancelled_request_is_not_retried(server):
 
 @pytest.mark.parametrize(("reply", "requests"), [((401, {}, KEY), 1), ((503, {}, ""), 4), ((None, {}, 1), 4)])
 def test_a_failure_gives_no_verdict(server, reply, requests):
-    assert ask(server, reply, request_seconds=0.5 if reply[0] is None else 30) is None
+    assert ask(server, reply, request_seconds=0.5 if reply[0] is None else 30).value is None
     assert len(server.requests) == requests
 
 
@@ -155,22 +190,6 @@ def test_images_are_sent_in_their_places(server):
     assert last_words == ["2+2", "picture", "[Response]", "a", "picture", "b"]
     ask(server, GOOD, completion="a<image>b", prompt_images=[image], completion_images=[image], images=False)
     assert server.requests[1][2]["messages"][1]["content"].endswith("a<image>b")
-
-
-@pytest.mark.ranks
-def test_feedback_reaches_the_teacher_and_the_key_reaches_no_file(server, configure, tmp_path):
-    server.replies = [(400, {}, KEY)] * 3 + [(200, {}, json.dumps({"score": 0, "feedback": f"12 {KEY}"}))]
-    settings = {"reward__functions": ["judge"], "reward__judge": server.settings, "tracking__wandb": "offline"}
-    log = run_training(
-        configure(objective="hybrid", teacher__template="{prompt} {feedback}", run__updates=1, **settings), 2
-    )
-    (metrics,) = metrics_of(tmp_path / "run")
-    verdicts = verdicts_of(tmp_path / "run", 1)
-    assert metrics["no_verdict"] == 3
-    assert metrics["count/opd/wrong/text"] > 0
-    assert "The LLM judge failed (HTTP 400)" in log
-    assert {verdict["feedback"] for verdict in verdicts} == {None, "12 [key]"}
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
 @pytest.mark.parametrize(

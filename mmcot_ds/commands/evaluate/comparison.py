@@ -43,6 +43,7 @@ def compare(config: Config, run: RunDirectory | None, output: Path | None) -> No
     disable_progress_bar()
     with join_ranks(config.parallel) as context:
         job = prepare_evaluation(config, context.device)
+        job.train.rewards.check_available()
         checkpoint = None if run is None else checkpoints.require_latest(run, context)
         models = load_models(job, context.device, with_teacher=True)
         if run is not None:

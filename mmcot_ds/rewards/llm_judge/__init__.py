@@ -1,0 +1,1 @@
+"""The built-in reward `judge`, which asks a model on an OpenAI-compatible server to score each sample."""
