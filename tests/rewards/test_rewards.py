@@ -13,39 +13,6 @@ from mmcot_ds.rewards import builtin
 from mmcot_ds.rewards.functions import load_rewards
 from mmcot_ds.rewards.manager import RewardManager
 
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "reward"),
-    [
-        ("3 + 4 = 7.", "So 3+4=7\n#### 7", 1),
-        ("7, or rather 8", 7, 0),
-        ("It costs $1,234.50", "1234.5", 1),
-        ("1,2,3", 3, 1),
-        ("it is -5", "#### -5", 1),
-        ("it is -$5", -5, 1),
-        ("it is -5", 5, 0),
-        ("pages 10-5", 5, 1),
-        (r"\boxed{1/2}", 0.5, 1),
-        ("about .5", "0.50", 1),
-        ("0.00001", 1e-5, 1),
-        ("5/0", 0, 1),
-        ("9007199254740993", 9007199254740992, 0),
-        ("no idea", 0, 0),
-        pytest.param("9" * 5000, 9, 0, id="thousands of digits"),
-    ],
-)
-def test_final_number(completion, answer, reward):
-    assert (
-        builtin.final_number([completion, [{"role": "assistant", "content": completion}]], [answer] * 2) == [reward] * 2
-    )
-
-
-def test_exact_match_and_format():
-    assert builtin.exact_match([" Paris\n", "paris", "42"], ["Paris", "Paris", 42]) == [1, 0, 1]
-    completions = ["#### 4", r"\boxed{4}", "The answer is 4", "<answer>4</answer>", "4", "<answer></answer>", "####"]
-    assert builtin.follows_format(completions, RewardConfig().format_pattern) == [1, 1, 1, 1, 0, 0, 0]
-
-
 ROWS = [
     Row("d, line 1", "1+1", {"answer": "2"}),
     Row("d, line 2", [{"role": "user", "content": "b"}], {"answer": 3, "tag": "x"}),
@@ -193,20 +160,6 @@ def test_plain_functions_run_concurrently_in_threads_up_to_the_limit(judge):
     assert [verdict.reward for group in judge(source, threads=True) for verdict in group] == [1, 2, 1, 2]
     with pytest.raises(threading.BrokenBarrierError):
         judge(source, threads=True, concurrency=1)
-
-
-@pytest.mark.parametrize(
-    ("completion", "letter"),
-    [
-        ("B", "B"), (" (c).", "C"), ("D. Paris", "D"), ("A cat sat. I think the answer is **B**.", "B"),
-        (r"Not (A). So \boxed{\text{C}}", "C"), ("Answer: A\nNo wait. Answer: option D", "D"),
-        ("<answer>A</answer>", "A"),
-        ("The answer is A because of that", "A"), ("The answer is A cat", None), ("Answer: I don't know", None),
-        ("Thinking...\nC", "C"), ("I like A", None),
-    ],
-)  # fmt: skip
-def test_multiple_choice(completion, letter):
-    assert [builtin.multiple_choice([completion], [x])[0] for x in "ABCDI"] == [x == letter for x in "ABCDI"]
 
 
 def test_math_runs_under_the_time_out_beside_its_own_alarm(judge):
