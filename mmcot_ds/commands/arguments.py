@@ -12,6 +12,8 @@ from mmcot_ds.core.errors import InputError
 if TYPE_CHECKING:
     from mmcot_ds.config.schema import Config
 
+_MAX_LOCAL_RANKS = 256
+
 
 def add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None:
     """Adds the arguments that describe a job, which `load_job_config` reads."""
@@ -24,9 +26,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, output_help: str) -> None
 
 def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the arguments of a command that can run on several ranks."""
-    parser.add_argument(
-        "--nproc", type=positive_int, default=1, metavar="N", help="how many ranks to start on this host"
-    )
+    parser.add_argument("--nproc", type=rank_count, default=1, metavar="N", help="how many ranks to start on this host")
     # The deepspeed launcher passes this flag to every rank. It is accepted and ignored.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
@@ -37,13 +37,22 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def rank_count(text: str) -> int:
+    """Reads the number of ranks that a command starts on this host."""
+    count = positive_int(text)
+    if count > _MAX_LOCAL_RANKS:
+        raise argparse.ArgumentTypeError(f"at most {_MAX_LOCAL_RANKS} ranks can be started on one host, not {count}")
+    return count
+
+
 def name_list(text: str) -> list[str]:
     """Splits a comma-separated list, keeping its order and dropping repeats."""
     return list(dict.fromkeys(name.strip() for name in text.split(",")))
 
 
 def positive_int_list(text: str) -> list[int]:
-    return [positive_int(number) for number in name_list(text)]
+    """Reads a comma-separated list of numbers of ranks."""
+    return [rank_count(number) for number in name_list(text)]
 
 
 def load_job_config(args: argparse.Namespace) -> "Config":

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mmcot_ds.config.base import Listed, NonNegative, Positive, Section, Size, Text
+from mmcot_ds.config.base import Listed, NonNegative, Positive, Scale, Section, Size, Text
 
 LATENT_PIXELS = 16  # pixels along the side of one VAE latent token
 LATENT_GRID = 64  # latent tokens along the side of their position-embedding table
@@ -12,7 +12,6 @@ PATCH_PIXELS = 14  # pixels along the side of one ViT patch
 PATCH_GRID = 70  # patches along the side of their position-embedding table
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Scale = Annotated[float, Field(ge=1)]
 Expert = Literal["understanding", "generation"]
 
 
@@ -48,7 +47,7 @@ class FlowConfig(Section):
     end_on_image: bool = False
     height: Size | None = None
     width: Size | None = None
-    timesteps: Annotated[int, Field(ge=2)] = 50
+    timesteps: Annotated[int, Field(ge=2, le=10_000)] = 50
     shift: Positive = 3.0
     text_guidance: Scale = 4.0
     image_guidance: Scale = 1.5

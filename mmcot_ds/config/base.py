@@ -30,10 +30,17 @@ def _split_on_commas(value: object) -> object:
 
 # A field annotated with `Listed` accepts the string "a,b" as well as the list [a, b].
 Listed = BeforeValidator(_split_on_commas)
-Count = Annotated[int, Field(ge=0)]
-Size = Annotated[int, Field(ge=1)]
-NonNegative = Annotated[float, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
+# This limit keeps a number, and the product of two floats, within int64 and float32. A setting that decides how much
+# is allocated has a lower limit of its own.
+LARGEST = 10**12
+Count = Annotated[int, Field(ge=0, le=LARGEST)]
+Size = Annotated[int, Field(ge=1, le=LARGEST)]
+Number = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
+NonNegative = Annotated[float, Field(ge=0, le=LARGEST)]
+Positive = Annotated[float, Field(gt=0, le=LARGEST)]
+Scale = Annotated[float, Field(ge=1, le=LARGEST)]
+# Logits are divided by a temperature, and the result must stay finite in float32.
+Temperature = Annotated[float, Field(ge=1 / LARGEST, le=LARGEST)]
 Beta = Annotated[float, Field(ge=0, lt=1)]  # the decay of a moving average
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], Listed]

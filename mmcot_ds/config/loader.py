@@ -2,6 +2,7 @@
 
 import copy
 import os
+import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.resources import files
 from pathlib import Path
@@ -12,11 +13,14 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from mmcot_ds.config.base import Unquoted
+from mmcot_ds.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY_VALUES, check_size, read_config_text
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError, suggest
-from mmcot_ds.core.text_files import read_text
 
 Overrides = Iterable[str] | Mapping[str, Any]
+
+_MAX_MESSAGES = 20  # about one invalid config
+_YAML_TAG = "tag:yaml.org,2002:"
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -31,11 +35,39 @@ class _StrictLoader(yaml.SafeLoader):
         for first_character, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    # An explicit tag such as !!float leaves the conversion to the schema too. Dates, sets and bytes are refused.
+    yaml_constructors = {  # noqa: RUF012
+        None: yaml.SafeLoader.construct_undefined,
+        _YAML_TAG + "null": yaml.SafeLoader.construct_yaml_null,
+        _YAML_TAG + "seq": yaml.SafeLoader.construct_yaml_seq,
+        _YAML_TAG + "map": yaml.SafeLoader.construct_yaml_map,
+        **{_YAML_TAG + name: yaml.SafeLoader.construct_yaml_str for name in ("str", "int", "float", "bool")},
+    }
+
+    def __init__(self, text: str, source: str = "The config") -> None:
+        super().__init__(text)
+        self._source = source
+        self._nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        # PyYAML is slow, so a long document is refused before all of it has been parsed.
+        self._nodes += 1
+        if self._nodes > MAX_VALUES:
+            raise InputError(f"{self._source} {TOO_MANY_VALUES}.")
+        return super().compose_node(parent, index)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        # The nodes are checked and not the values, because constructing a merge (<<) already copies what it names.
+        check_size(node, self._source)
+        return super().construct_document(node)
+
     def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
         text = super().construct_scalar(node)
         return Unquoted(text) if isinstance(node, yaml.ScalarNode) and node.style is None else text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            raise yaml.MarkedYAMLError(problem="the tag !!map needs a mapping", problem_mark=node.start_mark)
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
@@ -43,6 +75,19 @@ class _StrictLoader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _read_yaml(text: str, source: str) -> Any:
+    """Returns the values of a YAML document. Raises InputError past a limit, and YAMLError for bad syntax."""
+    try:
+        return _StrictLoader(text, source).get_single_data()
+    except RecursionError:
+        raise InputError(f"{source} {TOO_DEEP}.") from None
+    except InputError:
+        raise
+    except (ValueError, OverflowError) as error:
+        # PyYAML lets these through for an escape such as "\UFFFFFFFF", which names no character.
+        raise yaml.YAMLError(str(error)) from None
 
 
 def load_config(config: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> Config:
@@ -104,12 +149,12 @@ def _read_recipe_or_file(source: str) -> dict[str, Any]:
     recipes = {file.name.removesuffix(".yaml"): file for file in (files("mmcot_ds") / "recipes").iterdir()}
     if source in recipes:
         text = recipes[source].read_text(encoding="utf-8")
-    elif Path(source).suffix or Path(source).exists():
-        text = read_text(Path(source), "--config")
+    elif Path(source).suffix or os.path.exists(source):
+        text = read_config_text(Path(source), "--config")
     else:
         raise InputError(f"--config: '{source}' is neither a file nor a recipe. {suggest(source, recipes)}")
     try:
-        tree = yaml.load(text, _StrictLoader)
+        tree = _read_yaml(text, source)
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not valid YAML: {error}") from None
     if not isinstance(tree, dict):
@@ -127,9 +172,9 @@ def _parse_override(text: str) -> tuple[str, Any]:
         # A string is taken as it was typed, because YAML would misread "a: b" or "#" in it.
         return key, None if value == "null" else value
     try:
-        return key, yaml.load(value, _StrictLoader)
+        return key, _read_yaml(value, key)
     except yaml.YAMLError as error:
-        raise InputError(f"{key}: can't read the value '{value}': {error}") from None
+        raise InputError(f"{key}: can't read the value {_abbreviated(value)}: {error}") from None
 
 
 def _is_single_string(annotation: Any) -> bool:
@@ -143,16 +188,20 @@ def _apply_and_validate(tree: dict[str, Any], changes: Iterable[tuple[str, Any]]
     """Sets each dotted key in the nested `tree`, in place, and validates the result."""
     for key, value in changes:
         *parents, leaf = key.split(".")
+        if len(parents) > MAX_DEPTH:
+            raise InputError(f"The key {_abbreviated(key)} {TOO_DEEP}.")
+        check_size(value, key)
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
             if not isinstance(node, dict):
-                raise InputError(f"Can't set '{key}': '{parent}' holds the value {node!r}, not a section of keys.")
+                shown = _abbreviated(node)
+                raise InputError(f"Can't set '{key}': '{parent}' holds the value {shown}, not a section of keys.")
         node[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value)
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        distinct_messages = dict.fromkeys(map(_explain, error.errors()))
+        distinct_messages = dict.fromkeys(map(_explain, error.errors()[:_MAX_MESSAGES]))
         raise InputError("\n".join(distinct_messages)) from None
 
 
@@ -173,7 +222,14 @@ def _explain(error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         section_keys = [known for known in keys if known.startswith(f"{key}.")]
         return f"{key} is a section, with the keys {', '.join(section_keys)}."
-    return f"{key}: {error['msg']}, not {value!r}."
+    return f"{key}: {error['msg']}, not {_abbreviated(value)}."
+
+
+def _abbreviated(value: object) -> str:
+    """Returns a value's repr, with the middle of a long one left out."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 200
+    return shortener.repr(value)
 
 
 def _explain_unknown_key(key: str, value: Any, keys: Collection[str]) -> str:

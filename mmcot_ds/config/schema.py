@@ -5,7 +5,19 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from mmcot_ds.config.bagel import BagelConfig, FlowConfig
-from mmcot_ds.config.base import Beta, Count, Names, NonNegative, Positive, Section, Size, Text
+from mmcot_ds.config.base import (
+    Beta,
+    Count,
+    Names,
+    NonNegative,
+    Number,
+    Positive,
+    Scale,
+    Section,
+    Size,
+    Temperature,
+    Text,
+)
 from mmcot_ds.config.data import DataConfig
 from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.config.template import placeholders
@@ -22,12 +34,13 @@ LOSS_COMPONENTS = tuple(
     for modality in MODALITIES
 )
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+MAX_BATCH = 1_000_000  # samples in one update
 
 
 class RunConfig(Section):
     """`run` configures the seed, the number of updates, the output folder and what a resume may change."""
 
-    seed: Annotated[Count, Field(lt=2**63)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     updates: Size = 100
     output_dir: Text = "runs/default"
     allow_changes: Names = ()
@@ -36,7 +49,7 @@ class RunConfig(Section):
 class LoraConfig(Section):
     """`model.lora` configures LoRA adapters. A rank of 0 means full fine-tuning."""
 
-    rank: Count = 0
+    rank: Annotated[int, Field(ge=0, le=16_384)] = 0
     alpha: Positive | None = None
     targets: Annotated[Names, Field(min_length=1)] = LORA_TARGETS
 
@@ -64,8 +77,8 @@ class CodecConfig(Section):
     """
 
     name: Text | None = None
-    width: Size = 16
-    height: Size = 16
+    width: Annotated[int, Field(ge=1, le=1024)] = 16
+    height: Annotated[int, Field(ge=1, le=1024)] = 16
     grey: bool = False
     levels: Annotated[int, Field(ge=2, le=256)] = 8
     pixels_per_position: Size = 1
@@ -134,21 +147,21 @@ class RoutingConfig(Section):
     """`routing` configures how samples are sorted into routes by their first reward, and how the routes are treated."""
 
     mode: Literal["all", "privileged_wrong"] = "all"
-    threshold: float = 1.0
+    threshold: Number = 1.0
     denominator: Literal["shared", "own"] = "shared"
 
 
 class RolloutConfig(Section):
     """`rollout` configures the size of a batch, how responses are sampled, and how the rollout engine runs."""
 
-    prompts: Size = 8
-    samples: Size = 8
-    max_text_tokens: Size = 256
-    max_images: Count = 0
+    prompts: Annotated[int, Field(ge=1, le=MAX_BATCH)] = 8
+    samples: Annotated[int, Field(ge=1, le=100_000)] = 8
+    max_text_tokens: Annotated[int, Field(ge=1, le=10_000_000)] = 256
+    max_images: Annotated[int, Field(ge=0, le=1000)] = 0
     image_first: bool = False
-    temperature: Positive = 1.0
-    image_temperature: Positive = 1.0
-    guidance: Annotated[float, Field(ge=1)] = 1.0
+    temperature: Temperature = 1.0
+    image_temperature: Temperature = 1.0
+    guidance: Scale = 1.0
     top_k: Count = 0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     scheduling: Literal["static", "dynamic"] = "dynamic"
@@ -175,7 +188,7 @@ class GrpoConfig(Section):
     image_clip_low: Annotated[NonNegative, Field(le=1)] = 0.2
     image_clip_high: NonNegative = 0.2
     flow_clip: Annotated[NonNegative, Field(le=1)] = 1e-4
-    cispo_cap: Annotated[float, Field(ge=1)] = 5.0
+    cispo_cap: Scale = 5.0
     scale_by_std: bool = True
     std_eps: Positive = 1e-4
     kl_weight: NonNegative = 0.0
@@ -189,7 +202,7 @@ class OpdConfig(Section):
     top_k: Count = 0
     top_k_of: Literal["student", "teacher"] = "student"
     top_k_tail: bool = True
-    teacher_temperature: Positive = 1.0
+    teacher_temperature: Temperature = 1.0
     clip: Positive | None = None
 
     @model_validator(mode="after")
@@ -212,7 +225,7 @@ class TrainerConfig(Section):
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0
     steps_per_batch: Size = 1
-    passes: Size = 1
+    passes: Annotated[int, Field(ge=1, le=10_000)] = 1
     microbatch_tokens: Count = 0
     ordered_sum: bool = False
     memory_profile: bool = False
@@ -222,7 +235,7 @@ class EvalConfig(Section):
     """`eval` configures how often the model is evaluated on `data.eval`, and on how many prompts and samples."""
 
     every: Count = 50
-    samples: Size = 1
+    samples: Annotated[int, Field(ge=1, le=100_000)] = 1
     max_prompts: Size | None = None
 
 
@@ -238,15 +251,15 @@ class ParallelConfig(Section):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     ds_config: Text | None = None
-    timeout_seconds: Positive = 3600
+    timeout_seconds: Annotated[float, Field(gt=0, le=10**9)] = 3600
     allow_shared_gpu: bool = False
 
 
 class TrackingConfig(Section):
-    """`tracking` configures logging to wandb."""
+    """`tracking` configures logging to wandb. What is left unset here may come from wandb's environment variables."""
 
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
-    project: Text = "mmcot-ds"
+    project: Text | None = None
     name: Text | None = None
     samples_every: Count = 10
 
@@ -306,4 +319,13 @@ class Config(Section):
             if any(self.loss.values()):
                 message += " Image components count only if rollout.max_images is 1 or more."
             raise ValueError(message)
+        return self
+
+    @model_validator(mode="after")
+    def _check_batch_size(self) -> Self:
+        batch_size = self.rollout.prompts * self.rollout.samples
+        if batch_size > MAX_BATCH and not self.uses("sft"):
+            raise ValueError(
+                f"rollout.prompts x rollout.samples is {batch_size:,}, and a batch holds at most {MAX_BATCH:,} samples."
+            )
         return self

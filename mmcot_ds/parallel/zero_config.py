@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mmcot_ds.config.limits import TOO_DEEP, check_size, read_config_text
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError, suggest
-from mmcot_ds.core.text_files import read_text
 
 ZERO = "zero_optimization."
 _BOOLEANS = (False, True)
 _SIZES = range(2**63)
+# DeepSpeed allocates a buffer of this many elements, whatever the size of the model.
+_BUCKET_SIZES = range(1, 10**10 + 1)
 
 # The user may set each of these keys to one of the values listed. "auto" keeps this module's default, or DeepSpeed's.
 _TUNABLE: dict[str, Any] = {
@@ -38,7 +40,7 @@ _TUNABLE: dict[str, Any] = {
     ZERO + "stage3_model_persistence_threshold": _SIZES,
     ZERO + "stage3_max_live_parameters": _SIZES,
     ZERO + "stage3_max_reuse_distance": _SIZES,
-    ZERO + "reduce_bucket_size": _SIZES[1:],
+    ZERO + "reduce_bucket_size": _BUCKET_SIZES,
     ZERO + "allgather_bucket_size": _SIZES[2::2],
     ZERO + "sub_group_size": _SIZES[1:],
     ZERO + "offload_optimizer.device": ("none", "cpu"),
@@ -191,11 +193,16 @@ def read_ds_config(path: str) -> dict[str, Any]:
             else:
                 yield prefix + key, value
 
+    text = read_config_text(Path(path), "--ds_config")
     try:
-        # Each JSON object becomes a tuple of pairs, because a dict would hide a repeated key.
-        tree = json.loads(read_text(Path(path), "--ds_config"), object_pairs_hook=tuple)
-    except json.JSONDecodeError as error:
+        unchecked = json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} {TOO_DEEP}.") from None
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+    check_size(unchecked, path)
+    # Each JSON object becomes a tuple of pairs, because a dict would hide a repeated key.
+    tree = json.loads(text, object_pairs_hook=tuple)
     if not isinstance(tree, tuple):
         raise InputError(f"{path} must hold a JSON object.")
     settings: dict[str, Any] = {}
@@ -216,7 +223,7 @@ def _check_tunable_value(path: str, key: str, value: Any) -> Any:
         return value
     if isinstance(allowed, range):
         kind = "an even number" if allowed.step == 2 else "a whole number"
-        expected = f"{kind} from {allowed.start}"
+        expected = f"{kind} from {allowed.start} to {allowed[-1]:,}"
     else:
         expected = " or ".join(map(json.dumps, allowed))
     raise InputError(f"{path}: {key} must be {expected}, not {json.dumps(value)}.")
