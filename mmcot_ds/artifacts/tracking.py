@@ -1,14 +1,9 @@
 """Reports a run's progress to metrics.jsonl, the terminal and wandb."""
 
 import json
-import logging
-import netrc
-import os
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from types import TracebackType
 from typing import Any, Self
-from urllib.parse import urlparse
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -16,13 +11,12 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from mmcot_ds.artifacts.files import append_lines
 from mmcot_ds.artifacts.rollouts import sample_records
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.config.schema import Config, TrackingConfig
-from mmcot_ds.core.errors import InputError
+from mmcot_ds.artifacts.wandb_run import start_wandb
+from mmcot_ds.artifacts.wandb_run import wandb_mode as wandb_mode
+from mmcot_ds.config.schema import Config
 from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.data.rows import Row, as_text
 from mmcot_ds.rewards.manager import Verdict
-
-logger = logging.getLogger(__name__)
 
 _PRINTED_METRICS = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
 _PRINTED_EVAL_METRICS = (
@@ -33,37 +27,7 @@ _PRINTED_EVAL_METRICS = (
     "eval/teacher_kl_stderr",
 )
 _MAX_TABLE_ROWS = 32
-
-
-def wandb_mode(config: TrackingConfig) -> str:
-    """Returns the mode in which to start wandb, such as "online", "offline" or "disabled".
-
-    The choice is not left to wandb, because wandb would stop the run to ask for a login.
-    """
-    mode = os.environ.get("WANDB_MODE") if config.wandb == "auto" else config.wandb
-    if mode != "disabled" and find_spec("wandb") is None:
-        if config.wandb != "auto":
-            raise InputError("tracking.wandb needs the wandb package. Install it, or set tracking.wandb=disabled.")
-        logger.warning("wandb is not installed, so metrics go to metrics.jsonl only.")
-        return "disabled"
-    if mode == "online" and not _logged_in():
-        raise InputError(
-            "wandb is set to online, but you aren't logged in. Run `wandb login`, or set tracking.wandb=offline."
-        )
-    if mode:
-        return mode
-    return "online" if _logged_in() else "offline"
-
-
-def _logged_in() -> bool:
-    """Returns whether wandb would find credentials in the environment or in the netrc file."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+_TABLE_FIELDS = ("completion", "reward", "route", "stop_reason")
 
 
 class Tracker:
@@ -75,7 +39,7 @@ class Tracker:
     def __init__(self, run: RunDirectory, config: Config, mode: str, done: int) -> None:
         self._run = run
         self._total_updates = config.run.updates
-        self._wandb = None if mode == "disabled" else _start_wandb(run, config, mode)
+        self._wandb = start_wandb(run, config, mode)
         console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
         self._progress = Progress(*columns, console=console, disable=not console.is_terminal)
@@ -88,7 +52,7 @@ class Tracker:
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         self._progress.stop()
         if self._wandb is not None:
-            self._wandb.finish(exit_code=int(error is not None))
+            self._wandb.finish(failed=error is not None)
 
     def log_update(self, update: int, metrics: Mapping[str, Any]) -> None:
         """Logs an update's metrics. This closes the update's row in wandb, so it must be the update's last call."""
@@ -96,7 +60,7 @@ class Tracker:
         self._print(f"update {update}/{self._total_updates}", metrics, _PRINTED_METRICS)
         self._progress.update(self._task, completed=update)
         if self._wandb is not None:
-            self._wandb.log(dict(metrics), step=update, commit=True)
+            self._wandb.log(metrics, update, commit=True)
 
     def log_evaluation(self, update: int, metrics: Mapping[str, Any]) -> None:
         """Logs the evaluation that follows `update`. Update 0 is the evaluation before training."""
@@ -104,7 +68,7 @@ class Tracker:
         self._print(f"after {update} updates", metrics, _PRINTED_EVAL_METRICS)
         if self._wandb is not None:
             # `log_update` commits the row of every update except 0, for which it is never called.
-            self._wandb.log(dict(metrics), step=update, commit=update == 0)
+            self._wandb.log(metrics, update, commit=update == 0)
 
     def log_samples(
         self,
@@ -117,39 +81,15 @@ class Tracker:
         """Logs a table of the first samples to wandb. `pictures` returns the images to show for a sample."""
         if self._wandb is None:
             return
-        import wandb
-
-        table = wandb.Table(columns=["update", "prompt", "completion", "reward", "route", "stop_reason", "images"])
+        table = []
         trajectories = [trajectory for group in groups for trajectory in group][:_MAX_TABLE_ROWS]
         for trajectory, sample in zip(trajectories, sample_records(groups, verdicts), strict=False):
             prompt = rows[sample["prompt_index"]].prompt
             prompt_text = prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False, default=as_text)
-            table.add_data(
-                update,
-                prompt_text,
-                sample["completion"],
-                sample["reward"],
-                sample["route"],
-                sample["stop_reason"],
-                [wandb.Image(image) for image in pictures(trajectory)],
-            )
-        self._wandb.log({"samples": table}, step=update, commit=False)
+            cells = {"update": update, "prompt": prompt_text} | {name: sample[name] for name in _TABLE_FIELDS}
+            table.append((cells, pictures(trajectory)))
+        self._wandb.log_table("samples", table, update)
 
     def _print(self, heading: str, metrics: Mapping[str, Any], names: Sequence[str]) -> None:
         figures = [f"{name} {metrics[name]:.4g}" for name in names if metrics.get(name) is not None]
         self._progress.console.print("  ".join([heading, *figures]))
-
-
-def _start_wandb(run: RunDirectory, config: Config, mode: Any) -> Any:
-    import wandb
-
-    return wandb.init(
-        project=config.tracking.project,
-        name=config.tracking.name or run.path.resolve().name,
-        id=run.record()["id"],
-        resume="allow" if mode == "online" else None,
-        mode=mode,
-        dir=run.path,
-        config=config.model_dump(mode="json"),
-        settings=wandb.Settings(console="off", quiet=True),
-    )

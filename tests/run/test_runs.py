@@ -2,7 +2,6 @@
 
 import json
 import struct
-import sys
 from functools import partial
 
 import pytest
@@ -16,9 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from mmcot_ds import InputError, load_config, load_rollouts, train
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.artifacts.tracking import wandb_mode
 from mmcot_ds.cli import main
-from mmcot_ds.config.schema import TrackingConfig
 
 
 @pytest.mark.ranks
@@ -164,17 +161,3 @@ def test_wandb_gets_the_config_the_metrics_and_a_table_of_samples(configure, ass
     table = json.loads(next(run.glob("wandb/*/files/media/table/samples_1_*")).read_text())
     first = read_jsonl(run / "rollouts" / "update-000001" / "rank-00000.jsonl")[0]
     assert table["data"][0][2:5] == [first["completion"], first["reward"], first["route"]]
-
-
-def test_wandb_never_waits_for_a_login(monkeypatch, tmp_path):
-    pytest.importorskip("wandb")
-    monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
-    assert wandb_mode(TrackingConfig()) == "offline"
-    with pytest.raises(InputError, match="wandb login"):
-        wandb_mode(TrackingConfig(wandb="online"))
-    (tmp_path / "netrc").write_text("machine 127.0.0.1:9 login user password placeholder")
-    assert wandb_mode(TrackingConfig()) == "online"
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    assert wandb_mode(TrackingConfig()) == "disabled"
