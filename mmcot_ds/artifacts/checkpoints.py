@@ -4,7 +4,6 @@ A checkpoint is a folder. Each rank writes its own shards to one safetensors fil
 which pieces of each parameter, and `SHA256SUMS` has the checksums of them all.
 """
 
-import errno
 import hashlib
 import json
 import logging
@@ -21,7 +20,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mmcot_ds.artifacts.files import FORMAT, check_format, flush, write_atomically
+from mmcot_ds.artifacts.files import (
+    FORMAT,
+    check_format,
+    flush,
+    give_usual_permissions,
+    out_of_space_code,
+    write_atomically,
+)
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.backend import Shard
@@ -95,15 +101,15 @@ def _write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
     """Writes a safetensors file. A full disk raises OSError with its errno, as any other write would."""
     try:
         save_file(tensors, file)
+        give_usual_permissions(file)
         flush(file)
     except (OSError, SafetensorError) as error:
         # Removing the partial file gives a full disk room for the logs again.
         file.unlink(missing_ok=True)
-        # safetensors keeps only the text of an OS error, so the errno is recovered from that text.
-        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            if f"(os error {code})" in str(error):
-                raise OSError(code, os.strerror(code), str(file)) from error
-        raise
+        code = out_of_space_code(error)
+        if code is None:
+            raise
+        raise OSError(code, os.strerror(code), str(file)) from error
 
 
 def _sha256(path: Path) -> str:

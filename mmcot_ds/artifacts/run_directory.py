@@ -1,6 +1,7 @@
 """Defines the layout of a run's output folder, and prepares the folder when a run starts or resumes."""
 
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -30,12 +31,20 @@ _ALLOWED_IN_EMPTY_FOLDER = (
     "memory-profile",
 )
 _RESULT_FOLDERS = ("rollouts", "eval", "superseded", "checkpoints", "memory-profile", "wandb")
+_RECORD_TYPES = {"id": str, "identity": dict, "environment": dict, "changes": list}  # of the entries of run.json
 
 
-def _by_update(folder: Path) -> dict[int, Path]:
-    """Returns the subfolders named update-N, keyed by N and oldest first."""
-    numbered = [(int(path.name.removeprefix("update-")), path) for path in folder.glob("update-[0-9]*")]
-    return dict(sorted(numbered))
+def _numbered_folders(parent: Path, suffix: str = "") -> list[tuple[int, Path]]:
+    """Returns the subfolders named update-N with their N, oldest first. `suffix` is a pattern for what follows N.
+
+    Anything else, such as an archive or a copy that the user made, is no part of the run.
+    """
+    numbered = []
+    for path in parent.glob("update-*"):
+        match = re.fullmatch(rf"update-([0-9]{{6,}}){suffix}", path.name)
+        if match and path.is_dir():
+            numbered.append((int(match[1]), path))
+    return sorted(numbered)
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,10 @@ class RunDirectory:
 
     def superseded(self, update: int) -> list[Path]:
         """Returns the folders of rollouts that earlier attempts stored for this update, after their last checkpoint."""
-        return sorted((self.path / "superseded").glob(f"update-{update:06d}.*"))
+        return [folder for number, folder in self._all_superseded() if number == update]
+
+    def _all_superseded(self) -> list[tuple[int, Path]]:
+        return _numbered_folders(self.path / "superseded", suffix=r"\.\w+")
 
     def rollouts(self, update: int) -> Path:
         return self.path / "rollouts" / f"update-{update:06d}"
@@ -75,11 +87,11 @@ class RunDirectory:
 
     def stored(self, kind: str) -> dict[int, Path]:
         """Returns the folders of stored samples by update, oldest first. `kind` is "rollouts" or "eval"."""
-        return _by_update(self.path / kind)
+        return dict(_numbered_folders(self.path / kind))
 
     def checkpoints(self) -> dict[int, Path]:
         """Returns the folders of the fully written checkpoints by update, oldest first."""
-        return _by_update(self.path / "checkpoints")
+        return dict(_numbered_folders(self.path / "checkpoints"))
 
     def record(self) -> dict[str, Any]:
         """Returns the contents of run.json: the format version, the run's id, and its provenance with any changes.
@@ -89,11 +101,15 @@ class RunDirectory:
         path = self.path / "run.json"
         if not path.is_file():
             raise InputError(f"'{self.path}' is not a run: it has no run.json.")
+        damaged = InputError(f"'{self.path}' is not a run, or is damaged: its run.json is not valid.")
         try:
             record = json.loads(path.read_text())
-            check_format(record["format"], path)
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-            raise InputError(f"'{self.path}' is not a run, or is damaged: its run.json is not valid.") from None
+            version = record["format"]
+        except (ValueError, RecursionError, KeyError, TypeError):
+            raise damaged from None
+        check_format(version, path)
+        if not all(isinstance(record.get(key), kind) for key, kind in _RECORD_TYPES.items()):
+            raise damaged
         return record
 
     def config(self) -> Config:
@@ -130,7 +146,7 @@ class RunDirectory:
         return Provenance(record["identity"], record["environment"])
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.metrics)
+        return _read_log(self.metrics)
 
     def begin(
         self, config: Config, provenance: Provenance, done: int, damaged: list[Path], ds_config: dict[str, Any] | None
@@ -140,6 +156,8 @@ class RunDirectory:
         `done` is the update of the checkpoint that the run resumes from, or 0. `damaged` lists the newer checkpoints
         that failed their checksums.
         """
+        # The logs are read first, so that a damaged one is refused before anything has changed.
+        logs = {log: _read_log(log) for log in (self.metrics, self.evaluations) if log.exists()}
         self._write_record(provenance, done)
         self._write_config(config)
         for name in ("COMPLETE", "ds_config.json", self.smoke_report.name):
@@ -149,7 +167,9 @@ class RunDirectory:
         self._retire_unusable_checkpoints(damaged)
         self._supersede_rollouts_after(done)
         self._remove_eval_samples_after(done)
-        self._truncate_logs_after(done)
+        for log, rows in logs.items():
+            kept_rows = [row for row in rows if not _will_be_repeated(row["update"], done)]
+            write_atomically(log, "".join(map(json_line, kept_rows)))
 
     def _write_record(self, provenance: Provenance, done: int) -> None:
         """Writes run.json. A resumed run keeps its id, and adds any change of identity to its list of changes."""
@@ -184,16 +204,10 @@ class RunDirectory:
             if _will_be_repeated(update, done):
                 shutil.rmtree(folder)
 
-    def _truncate_logs_after(self, done: int) -> None:
-        for log in (self.metrics, self.evaluations):
-            if log.exists():
-                kept_rows = [row for row in read_lines(log) if not _will_be_repeated(row["update"], done)]
-                write_atomically(log, "".join(map(json_line, kept_rows)))
-
     def drop_superseded(self, checkpointed: int) -> None:
         """Removes the superseded rollouts up to update `checkpointed`, which no resume will repeat."""
-        for folder in (self.path / "superseded").glob("update-*"):
-            if int(folder.stem.removeprefix("update-")) <= checkpointed:
+        for update, folder in self._all_superseded():
+            if update <= checkpointed:
                 shutil.rmtree(folder)
 
     def finish(self) -> None:
@@ -213,6 +227,15 @@ class RunDirectory:
         return bool(self.checkpoints()) or (self.metrics.exists() and self.metrics.stat().st_size > 0)
 
 
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    """Returns the rows of metrics.jsonl or eval.jsonl."""
+    rows = read_lines(path)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row.get("update"), int):
+            raise InputError(f"'{path}' is damaged: row {number} has no update number. Repair or remove that row.")
+    return rows
+
+
 def _is_allowed_in_empty_folder(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _ALLOWED_IN_EMPTY_FOLDER)
 
@@ -226,12 +249,29 @@ def _will_be_repeated(update: int, done: int) -> bool:
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    """Makes the paths of local models and data absolute, so that `export`, `eval` and `report` work from any folder."""
+    """Makes the paths of the job's inputs absolute, so that the stored config works from any folder."""
+    # A model or a data set that is not a local path is a name on the hub.
     sources = {
         "model.path": config.model.path,
         "teacher.path": config.teacher.path,
         "data.train": config.data.train,
         "data.eval": config.data.eval,
+        "data.cache_root": config.data.cache_root,
+        "parallel.ds_config": config.parallel.ds_config,
     }
-    paths = {key: Path(source).expanduser() for key, source in sources.items() if source is not None}
-    return override(config, {key: path.absolute() for key, path in paths.items() if path.exists()})
+    changes: dict[str, Any] = {key: _absolute(source) for key, source in sources.items() if source is not None}
+    changes["reward.functions"] = [_with_absolute_file(entry) for entry in config.reward.functions]
+    if config.model.codec.name is not None:
+        changes["model.codec.name"] = _with_absolute_file(config.model.codec.name)
+    return override(config, changes)
+
+
+def _absolute(source: str) -> str:
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source
+
+
+def _with_absolute_file(entry: str) -> str:
+    """Makes the file of "file.py:function" absolute. The name of a built-in is returned as it is."""
+    file, _, name = entry.rpartition(":")
+    return f"{_absolute(file)}:{name}" if file else entry

@@ -27,6 +27,9 @@ def run(args: argparse.Namespace) -> None:
     # In `mmcot-ds eval RUN`, argparse takes the run for the first override.
     if args.overrides and "=" not in args.overrides[0] and args.output_dir is None:
         args.output_dir = args.overrides.pop(0)
+    named_runs = [text.partition("=")[2] for text in args.overrides if text.startswith("run.output_dir=")]
+    if named_runs and args.output_dir is None:
+        args.output_dir = named_runs[-1]
     run_directory = None
     if args.output_dir is not None:
         run_directory = RunDirectory(Path(args.output_dir).expanduser())
