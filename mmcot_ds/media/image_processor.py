@@ -1,5 +1,6 @@
 """How a model takes in an image from the data: which tokens stand for it, and what fills those tokens."""
 
+import json
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -34,6 +35,11 @@ class ImageProcessor(ABC):
     def patches(self, image: Image.Image) -> list[Patches]:
         """Returns the input of the vision tower."""
 
+    @property
+    def exported_settings(self) -> dict[str, Any] | None:
+        """The contents of preprocessor_config.json with which transformers prepares images in the same way, if any."""
+        return None
+
     def to_cache(self, image: Image.Image, file: bytes) -> bytes:
         """Returns what the packed cache keeps. That is usually the file, which is far smaller than the patches."""
         return file
@@ -49,3 +55,7 @@ class TransformersImageProcessor(ImageProcessor):
     @property
     def identity(self) -> Any:
         return [self.processor.to_json_string(), self.marker]
+
+    @property
+    def exported_settings(self) -> dict[str, Any]:
+        return json.loads(self.processor.to_json_string())

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mmcot_ds.config.schema import ModelConfig
 from mmcot_ds.core.randomness import generator_for
 from mmcot_ds.models.added_codes import MODULE_NAME
+from mmcot_ds.models.exported_configs import write_exported_configs
 from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.models.policy import Policy
 
@@ -43,6 +44,7 @@ class TrainableNetwork:
         info.tokenizer.save_pretrained(target)
         if info.spec.tower_stages:
             info.files.copy(_PROCESSOR_FILES, target)
+        write_exported_configs(info, target)
 
 
 def load_student(info: ModelInfo, config: ModelConfig, seed: int, device: torch.device) -> LoadedModel:
