@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from mmcot_ds.config.schema import ParallelConfig
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.parallel.failures import FailureWatch
+from mmcot_ds.parallel.failures import FailureWatch, naming_network_faults
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,16 @@ _job_ids = itertools.count()
 
 
 @contextmanager
-def join_ranks(config: ParallelConfig) -> Iterator[ProcessContext]:
+def join_ranks(config: ParallelConfig, connect_seconds: float | None = None) -> Iterator[ProcessContext]:
     """Connects to the other ranks that the launcher started, if any, and yields the context for one job.
 
     An error on any rank inside the block ends every rank. Later jobs in the same process reuse the connection, each
-    with its own keys in the store.
+    with its own keys in the store. `connect_seconds` limits how long the ranks may take to connect once all of them
+    have started, in place of `parallel.timeout_seconds`.
     """
     global _process_context
     if _process_context is None:
-        _process_context = _connect(config)
+        _process_context = _connect(config, connect_seconds)
     device_type = _process_context.device.type
     if config.device not in ("auto", device_type):
         raise InputError(
@@ -131,8 +132,11 @@ def check_sharing(gpus: Sequence[str], allowed: bool) -> bool:
     return False
 
 
-def _connect(config: ParallelConfig) -> ProcessContext:
-    """Meets the other ranks and creates the process groups. This runs once in a process."""
+def _connect(config: ParallelConfig, connect_seconds: float | None) -> ProcessContext:
+    """Meets the other ranks and creates the process groups. This runs once in a process.
+
+    There are only two groups. The default one carries all weights and gradients, and a gloo one carries messages.
+    """
     device = choose_device(config)
     timeout = timedelta(seconds=config.timeout_seconds)
     # DeepSpeed chooses its accelerator when it is imported, and another library may be the first to import it.
@@ -144,10 +148,13 @@ def _connect(config: ParallelConfig) -> ProcessContext:
     if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ:
         ranks_on_host = sum(placement.host == placements[rank].host for placement in placements)
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_host))
-    if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" and not shares_gpu else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    with naming_network_faults(f"Rank {rank} on {placements[rank].host}", "connect over gloo", connect_seconds):
+        # Gloo connects every pair of ranks here. NCCL connects in its first collective.
+        if not dist.is_initialized():
+            backend = "nccl" if device.type == "cuda" and not shares_gpu else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        message_group = dist.new_group(backend="gloo", timeout=timeout)
     return ProcessContext(
         rank=rank,
         world_size=world_size,
@@ -155,7 +162,7 @@ def _connect(config: ParallelConfig) -> ProcessContext:
         places=tuple(f"{placement.host} {placement.device}" for placement in placements),
         shares_gpu=shares_gpu,
         store=store,
-        message_group=dist.new_group(backend="gloo", timeout=timeout),
+        message_group=message_group,
         counter_ids=itertools.count(),
     )
 

@@ -7,7 +7,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 _FAILURE_KEY = "failure"
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 # These phrases mark the errors that torch raises when another rank has died or stopped answering.
 _LOST_PEER_PATTERN = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection was likely closed|Timed out waiting|wait timeout|"
@@ -76,6 +78,35 @@ def _exit(message: str, status: int, delay_seconds: float) -> NoReturn:
         # A normal exit would wait for collectives that can no longer finish.
         os._exit(status)
     sys.exit(status)
+
+
+@contextmanager
+def naming_network_faults(who: str, action: str, limit_seconds: float | None) -> Iterator[None]:
+    """Reports a failure to communicate inside the block as an InputError that says which variables choose the network.
+
+    The message reads "<who> could not <action>". If the block takes longer than `limit_seconds`, a thread prints the
+    message and ends the process, because a rank that is waiting inside gloo or NCCL can't be interrupted.
+    """
+
+    def fault(cause: str) -> InputError:
+        variables = [f"{name} is {os.environ.get(name, 'unset')}" for name in _INTERFACE_VARIABLES]
+        return InputError(
+            f"{who} could not {action}: {cause}\nHere {' and '.join(variables)}. On every host, set both to a network "
+            "interface that reaches the other hosts, and check that no firewall stands between them."
+        )
+
+    timer = None
+    if limit_seconds is not None:
+        message = describe(fault(f"there was no answer within {limit_seconds:g} seconds."))
+        timer = threading.Timer(limit_seconds, _exit, (message, 2, 0))
+        timer.start()
+    try:
+        yield
+    except RuntimeError as error:
+        raise fault(str(error)) from error
+    finally:
+        if timer is not None:
+            timer.cancel()
 
 
 class FailureWatch:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -42,7 +42,9 @@ class Fsdp2Backend(Backend):
         self._policy = policy
         self._config = config
         self._context = context
-        mesh = init_device_mesh(context.device.type, (context.world_size,))
+        # For GPUs that communicate over gloo, `init_device_mesh` would make a further group, without our time-out.
+        assert dist.group.WORLD is not None
+        mesh = DeviceMesh.from_group(dist.group.WORLD, context.device.type)
         self._ordered_sum = OrderedSum(policy, context) if config.ordered_sum else None
         names_by_unit = self._shard_units(masters, mesh)
         self._parameters: dict[str, Any] = dict(policy.named_parameters())

@@ -3,6 +3,10 @@
 The rank that owns an element adds the micro-batches' gradients for that element one by one, in the order of the plan.
 With W ranks, micro-batch i runs on rank i % W in round i // W. Adding rank after rank and round after round therefore
 gives the same order for every W. The gradients are taken from autograd before the backend can reduce them.
+
+The exchanges share the default process group with the backend's all-gathers, because two NCCL communicators that are in
+flight at once can deadlock. Every rank must therefore issue both kinds in the same order. That holds because all ranks
+call the sharded modules in one order, and autograd finishes a module's gradients before it enters the module before it.
 """
 
 import math
@@ -74,9 +78,6 @@ class OrderedSum:
         self._context = context
         self._dtype = policy.dtype
         self._buckets = gradient_buckets(policy)
-        # The exchanges get their own process group, because ranks may interleave them differently with the backend's
-        # all-gathers.
-        self._group = dist.new_group() if context.world_size > 1 else None
         self._messages_by_bucket: list[list[_Message]] = []
         self._ready: dict[str, Tensor] = {}  # gradients that wait for the rest of their bucket
         self._pending: deque[_PendingExchange] = deque()
@@ -132,7 +133,7 @@ class OrderedSum:
         parameter.grad = None
         while self._next_bucket_is_complete():
             gradients = {name: self._ready.pop(name) for name in self._buckets[self._next_bucket]}
-            if self._group is None:
+            if self._context.world_size == 1:
                 # A single rank owns every element, so nothing needs to be sent.
                 torch._foreach_add_([self.gradients[name] for name in gradients], list(gradients.values()))
             else:
@@ -157,9 +158,7 @@ class OrderedSum:
         send_sizes = [sum(span.length for span in spans) for spans in message.spans_by_rank]
         receive_size = len(message.accumulator)
         received = torch.empty(world_size * receive_size, dtype=self._dtype, device=device)
-        handle = dist.all_to_all_single(
-            received, sent, [receive_size] * world_size, send_sizes, self._group, async_op=True
-        )
+        handle = dist.all_to_all_single(received, sent, [receive_size] * world_size, send_sizes, async_op=True)
         self._pending.append(
             _PendingExchange(handle, sent, received.view(world_size, receive_size), message.accumulator)
         )

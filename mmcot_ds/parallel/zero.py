@@ -253,6 +253,9 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     # On a CPU, DeepSpeed would spend minutes compiling a shared-memory all-reduce, and would fail without a compiler.
     # The whole table is replaced, because nothing else reads it and filling it would run compilers too.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    # DeepSpeed would clone the default group. The clone would ignore parallel.timeout_seconds, and would be a second
+    # NCCL communicator, which can deadlock with the first.
+    deepspeed.utils.groups._WORLD_GROUP = torch.distributed.group.WORLD
     supported_optimizers = deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS
     if ShardInvariantAdamW not in supported_optimizers:
         supported_optimizers.append(ShardInvariantAdamW)

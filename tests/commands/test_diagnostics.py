@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import signal
+import time
 from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import (
     DEVICE,
     KILLED_RANK,
@@ -65,6 +68,7 @@ def test_the_audit_loads_the_checkpoint_on_every_rank_and_changes_nothing(tool, 
     assert "Resuming after update 1" in tool("audit", world_size=3, backend="zero3", action=without_sampling)
     passed = [read(tmp_path, f"startup-passed-rank-{rank}.json") for rank in range(3)]
     assert [(each["checkpoint_update"], each["damaged_checkpoints"]) for each in passed] == [(1, ["update-000002"])] * 3
+    assert all(list(each["collective_seconds"]) == ["messages", "gradients"] for each in passed)
     assert sum(each["owned_parameters"] for each in passed) == 23600
     assert "trainer.lr: expected 0.01, actual 0.5" in tool("audit", expect=2, trainer__lr=0.5)
     for rank in (0, 1):
@@ -139,3 +143,50 @@ def test_the_smoke_test_never_touches_a_real_run(tool, configure, assets, tmp_pa
     before = files_of(tmp_path / "run")
     assert "holds a run" in tool("smoke", expect=2)
     assert files_of(tmp_path / "run") == before
+
+
+def with_a_bad_network(fault, words):
+    """Gives rank 1 a network that is missing, silent or wrong."""
+    real_all_reduce = dist.all_reduce
+
+    def corrupt(values, group):
+        real_all_reduce(values, group=group)
+        values[-1] += group is dist.group.WORLD
+
+    def stay_silent(*_, **__):
+        time.sleep(600)
+
+    if os.environ["RANK"] == "1":
+        if fault == "no such interface":
+            os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        elif fault == "silent while connecting":
+            dist.new_group = stay_silent
+        else:
+            dist.all_reduce = corrupt if fault == "wrong sum" else stay_silent
+    main(words)
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "message"),
+    [
+        ("no such interface", 60, "could not connect over gloo.*GLOO_SOCKET_IFNAME is missing0"),
+        ("silent while connecting", 1, "could not connect over gloo: there was no answer within 1 seconds"),
+        ("silent in a collective", 5, "could not finish an all-reduce over gloo: there was no answer within 5 seconds"),
+        ("wrong sum", 60, "Rank 1 on .* got a wrong sum"),
+    ],
+)
+def test_the_audit_names_a_bad_network_without_waiting_for_the_time_out(tool, fault, seconds, message):
+    action = partial(with_a_bad_network, fault)
+    log = tool("audit", f"--network-seconds={seconds}", expect=2, action=action, parallel__timeout_seconds=3600)
+    assert re.search(message, log, re.DOTALL), log
+
+
+def test_the_smoke_test_takes_its_folder_from_an_override_but_not_from_the_config_file(assets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.yaml").write_text("run: {output_dir: real}")
+    settings = small_settings(assets, "chosen")
+    run_ranks(partial(main, ["smoke", "--config", "job.yaml", *as_arguments(settings)]), 1, tmp_path)
+    del settings["run.output_dir"]
+    run_ranks(partial(main, ["smoke", "--config", "job.yaml", *as_arguments(settings)]), 1, tmp_path)
+    reports = {str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("smoke_report.json")}
+    assert reports == {"chosen", "runs/smoke"}

@@ -12,12 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser, "the smoke test's folder; default: runs/smoke")
     add_rank_arguments(parser)
     parser.add_argument("--force-caps", action="store_true", help="drive every sample to the length and image caps")
-    parser.set_defaults(output_dir="runs/smoke")
 
 
 def run(args: argparse.Namespace) -> None:
     # The last override of a setting wins, so the user can change the defaults but not the required settings.
-    defaults = ["run.updates=2", "tracking.wandb=disabled"]
+    # The folder that a config file names is the real run's, so the default replaces it.
+    defaults = ["run.output_dir=runs/smoke", "run.updates=2", "tracking.wandb=disabled"]
     required = ["trainer.memory_profile=true"]
     if args.force_caps:
         required.append("rollout.force_caps=true")

@@ -116,7 +116,7 @@ def _find_failures(
 
 def _summarise_rollouts(run: RunDirectory, config: Config) -> dict[str, Any]:
     """Returns the counts and largest sizes of the stored samples, which show how near the test came to the caps."""
-    folders = [run.rollouts(update) for update in range(1, config.run.updates + 1)]
+    folders = run.stored("rollouts").values()
     samples = [trajectory for folder in folders for trajectory in read_folder(folder)]
     routes = [verdict["route"] for folder in folders for verdict in read_verdicts(folder)]
     text_lengths = [len(block.token_ids) for sample in samples for block, _ in sample.text_blocks_after_images]
