@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from mmcot_ds.config.loader import flatten
@@ -47,6 +48,18 @@ _FREE_TO_CHANGE = (
 )
 # These keys stand for files. The identity holds a hash of their content instead of their path, so the files may move.
 CONTENTS = ("model.path", "model.tokenizer", "model.codec", "teacher.path", "data.train", "reward.functions")
+# These settings were added after format 1. A digest leaves each out while it has its default, so that the digests
+# which are stored beside rollouts keep their values.
+_LATER_SETTINGS = (
+    "data.columns.messages",
+    "data.template_arguments",
+    "data.template_date",
+    "reward.special_tokens",
+    "reward.judge.temperature",
+    "reward.judge.max_tokens",
+    "reward.judge.structured_output",
+    "reward.judge.extra_body",
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,9 @@ class Provenance:
         """Returns a hash of the entries whose keys begin with one of the prefixes."""
         entries = self.identity | self.environment
         selected = {key: value for key, value in entries.items() if key.startswith(prefixes)}
+        for key in _LATER_SETTINGS:
+            if key in selected and selected[key] == _default_settings()[key]:
+                del selected[key]
         return hashlib.sha256(json.dumps(selected, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -73,6 +89,12 @@ def settings(config: Config) -> Identity:
     # Every loss component is listed, so that adding or removing one shows up as a changed weight.
     loss_weights = {f"loss.{name}": config.components.get(name, 0.0) for name in LOSS_COMPONENTS}
     return values | loss_weights
+
+
+@cache
+def _default_settings() -> Identity:
+    defaults = settings(Config.model_validate({"model": {"path": "any"}, "data": {"train": "any"}}))
+    return defaults | {f"loss.{name}": 0.0 for name in LOSS_COMPONENTS}
 
 
 def check_allowed_names(config: Config) -> None:
@@ -88,9 +110,10 @@ def check_allowed_names(config: Config) -> None:
 def differences(expected: Identity, actual: Identity) -> dict[str, dict[str, Any]]:
     """Returns the expected and the actual value of each key whose values differ.
 
-    A key that only one side has is ignored. Either its value has not been computed yet, or the setting is newer than
-    the stored run.
+    A setting that `expected` lacks is newer than that run, and counts as having had its default. Any other key that
+    only one side has is ignored, since its value has not been computed yet.
     """
+    expected = _default_settings() | expected if expected else {}
     changed_keys = [key for key in expected if key in actual and expected[key] != actual[key]]
     return {key: {"expected": expected[key], "actual": actual[key]} for key in changed_keys}
 

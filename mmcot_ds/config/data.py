@@ -1,14 +1,18 @@
 """The settings under `data`."""
 
+from datetime import date
 from typing import Literal
 
-from mmcot_ds.config.base import Section, Size, Text
+from pydantic import Field
+
+from mmcot_ds.config.base import JsonMapping, Section, Size, Text
 
 
 class ColumnsConfig(Section):
     """`data.columns` names the data set's columns. A column that is left unset is recognised by its usual names."""
 
     prompt: Text | None = None
+    messages: Text | None = None
     answer: Text | None = None
     images: Text | None = None
     completion: Text | None = None
@@ -28,5 +32,7 @@ class DataConfig(Section):
     shuffle: bool = True
     chat_template: bool = True
     system_prompt: Text | None = None
+    template_arguments: JsonMapping = Field(default_factory=dict)
+    template_date: date | None = None
     max_image_pixels: Size = 50_000_000
     cache_root: Text | None = None

@@ -64,6 +64,24 @@ class TextBlock(Block):
 
 
 @dataclass(frozen=True, eq=False)
+class ObservationBlock(Block):
+    """What the model reads between two of its turns, such as a user's reply or a tool's result. It carries no loss."""
+
+    image_count: Tensor  # [] int64: how many input images it holds, whose keys end the trajectory's `prompt_images`
+
+    kind = "observation"
+    modality = "text"
+
+    @property
+    def action_count(self) -> int:
+        return 0
+
+    @property
+    def size(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True, eq=False)
 class ImageBlock(Block):
     """An image that was generated as discrete codes.
 
@@ -117,7 +135,7 @@ class Trajectory:
     prompt_ids: Tensor  # [prompt_length] int64
     blocks: tuple[Block, ...]  # the response
     stop_reason: StopReason
-    prompt_images: tuple[str, ...] = ()  # a hash of each image's file
+    prompt_images: tuple[str, ...] = ()  # a hash of each input image's file: the prompt's, then the observations'
 
     @property
     def key(self) -> tuple[int, int]:
@@ -126,7 +144,7 @@ class Trajectory:
 
     @property
     def prompt(self) -> Prompt:
-        return Prompt(self.prompt_ids, self.prompt_images)
+        return Prompt(self.prompt_ids, self.prompt_images[: len(self.prompt_images) - observed_image_count(self)])
 
     @property
     def prompt_length(self) -> int:
@@ -134,7 +152,8 @@ class Trajectory:
 
     def after(self, prompt: Prompt) -> "Trajectory":
         """Returns a copy in which the same response follows another prompt."""
-        return replace(self, prompt_ids=prompt.ids, prompt_images=prompt.images)
+        observed_images = self.prompt_images[len(self.prompt.images) :]
+        return replace(self, prompt_ids=prompt.ids, prompt_images=(*prompt.images, *observed_images))
 
     @property
     def valid(self) -> bool:
@@ -227,3 +246,8 @@ Groups = list[list[Trajectory]]
 def generated_images(trajectory: Trajectory) -> list[Block]:
     """Returns the blocks of the response that are images, of any kind."""
     return [block for block in trajectory.blocks if block.modality == "image"]
+
+
+def observed_image_count(trajectory: Trajectory) -> int:
+    """Returns how many input images come after the prompt."""
+    return sum(int(block.image_count) for block in trajectory.blocks if isinstance(block, ObservationBlock))

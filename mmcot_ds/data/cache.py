@@ -16,21 +16,25 @@ from rich.console import Console
 from rich.progress import track
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.core.conversation import Conversation, Turn, images_of
+from mmcot_ds.core.conversation import Conversation, Segment, Turn, images_of
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.images import ImageFile, decode, digest_of
 from mmcot_ds.core.text_files import user_cache
-from mmcot_ds.data.packed import COLUMNS, FORMAT, PackedSplit
+from mmcot_ds.data.packed import COLUMNS, FORMAT, RECORDS, PackedSplit
 from mmcot_ds.data.privileged import privileged_turns
 from mmcot_ds.data.records import RecordWriter
 from mmcot_ds.data.rows import Row, fingerprint
-from mmcot_ds.data.turns import completion_parts, prompt_turns
+from mmcot_ds.data.schemas import IMAGE_MARK
+from mmcot_ds.data.turns import conversation_of, demonstration_turns, prompt_turns
 from mmcot_ds.media.image_processor import ImageProcessor
 from mmcot_ds.models.info import ModelInfo
 
 logger = logging.getLogger(__name__)
 
-_PROMPTS_AT_ONCE = 256  # in one call of the tokenizer
+# One call of the tokenizer takes this many prompts, or fewer once they have this many characters.
+_PROMPTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 2**19
+_FOR_TEACHER = ", for the teacher"  # follows the origin of a privileged prompt
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Contents:
 
     privileged: bool = False  # the privileged teacher's prompt
     responses: bool = False  # the SFT target
+    token_limit: int = 0  # A text that is far longer than this is not tokenised. `Split` sets it.
 
 
 def open_split(rows: list[Row], contents: Contents, model: ModelInfo, config: Config) -> PackedSplit:
@@ -75,13 +80,14 @@ def _open_if_whole(folder: Path, model: ModelInfo) -> PackedSplit | None:
         return None
 
 
-def _columns(row: Row, contents: Contents, config: Config) -> Iterator[tuple[str, list[Turn]]]:
-    """Yields each column of the cache that this row has, with its turns."""
-    yield "prompts", prompt_turns(row)
+def columns_of(row: Row, contents: Contents, config: Config) -> Iterator[tuple[str, list[Turn]]]:
+    """Yields each conversation to tokenise for a row, with its column. That of `responses` gives `prompts` too."""
+    if contents.responses:
+        yield "responses", demonstration_turns(row)
+    else:
+        yield "prompts", prompt_turns(row)
     if contents.privileged:  # Feedback and siblings don't exist yet, so they are left blank.
         yield "privileged", privileged_turns(config.teacher.template, row, {})
-    if contents.responses:
-        yield "responses", [Turn("assistant", completion_parts(row))]
 
 
 def _folder_name(rows: list[Row], contents: Contents, model: ModelInfo, config: Config) -> str:
@@ -89,11 +95,18 @@ def _folder_name(rows: list[Row], contents: Contents, model: ModelInfo, config: 
     inputs = [
         FORMAT,
         fingerprint(rows),
+        rows[0].is_columnar,
+        config.data.columns.model_dump(),
         config.data.chat_template,
+        config.data.template_arguments,
+        str(config.data.template_date),
         config.data.system_prompt,
         config.data.max_image_pixels,
         contents.privileged and [config.teacher.template],
-        contents.responses and sorted(model.medium.format.stop_tokens),
+        contents.responses,
+        contents.token_limit,
+        sorted(model.medium.format.stop_tokens),
+        model.config.get_text_config().vocab_size,
         model.tokenizer.backend_tokenizer.to_str(),
         model.tokenizer.chat_template,
         model.tokenizer.special_tokens_map,
@@ -102,7 +115,7 @@ def _folder_name(rows: list[Row], contents: Contents, model: ModelInfo, config: 
     ]
     sha = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode())
     for row in rows:
-        for _, turns in _columns(row, contents, config):
+        for _, turns in columns_of(row, contents, config):
             for file in images_of(turns):
                 sha.update(str(file.stamp()).encode())
     return sha.hexdigest()[:32]
@@ -121,8 +134,12 @@ class _Builder:
         self._model = model
         self._config = config
         self._encoder = model.spec.encoder(model, config.data)
-        self._writers = {name: RecordWriter(folder, name) for name in (*COLUMNS, "images")}
+        self._writers = {name: RecordWriter(folder, name) for name in RECORDS}
         self._queue: list[_QueuedPrompt] = []
+        self._queued_characters = 0
+        self._overlong: dict[str, list[int]] = {column: [] for column in COLUMNS}
+        self._written = dict.fromkeys(COLUMNS, 0)
+        self._token_hashes = {name: hashlib.sha256() for name in (*COLUMNS, "segments")}
         self._images: list[dict[str, Any]] = []
         self._image_numbers: dict[str, int] = {}
         self._content = hashlib.sha256()
@@ -132,39 +149,94 @@ class _Builder:
         try:
             for row in track(rows, "preparing data", console=console, transient=True, disable=not console.is_terminal):
                 self._add_row(row)
-                if len(self._queue) >= _PROMPTS_AT_ONCE or row is rows[-1]:
+                is_full = len(self._queue) >= _PROMPTS_AT_ONCE or self._queued_characters >= _CHARACTERS_AT_ONCE
+                if is_full or row is rows[-1]:
                     self._tokenise_queue()
         finally:
             for writer in self._writers.values():
                 writer.close()
         self._content.update(fingerprint(rows).encode())
-        with (self._folder / "manifest.json").open("w") as manifest:
-            json.dump({"format": FORMAT, "content": self._content.hexdigest(), "images": self._images}, manifest)
-            manifest.flush()
-            os.fsync(manifest.fileno())
+        manifest = {
+            "format": FORMAT,
+            "content": self._content.hexdigest(),
+            "tokens": hashlib.sha256(b"".join(sha.digest() for sha in self._token_hashes.values())).hexdigest(),
+            "overlong": self._overlong,
+            "notes": self._numbered_notes(rows),
+            "images": self._images,
+        }
+        with (self._folder / "manifest.json").open("w") as file:
+            json.dump(manifest, file)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _numbered_notes(self, rows: list[Row]) -> list[tuple[int, int, str]]:
+        """Returns the encoder's notes with a row's number in place of its origin, since the data's file may move."""
+        numbers = {row.origin: number for number, row in enumerate(rows)}
+        notes = self._encoder.notes.by_remark.values()
+        return [(numbers[note.origin.removesuffix(_FOR_TEACHER)], note.rows, note.remark) for note in notes]
 
     def _add_row(self, row: Row) -> None:
-        for column, turns in _columns(row, self._contents, self._config):
-            numbers = [self._add_image(file, self._processor_for(file, column)) for file in images_of(turns)]
+        for column, turns in columns_of(row, self._contents, self._config):
+            if column != "privileged":
+                self._refuse_marks_without_images(turns, row.origin)
+            numbers = [
+                self._add_image(file, self._processor_for(file, turn)) for turn in turns for file in images_of([turn])
+            ]
             image_texts = [self._images[number]["text"] for number in numbers]
+            origin = row.origin + _FOR_TEACHER if column == "privileged" else row.origin
+            conversation = conversation_of(row, turns, image_texts, origin)
             if column == "responses":
-                self._write(column, numbers, self._encoder.response(turns[0].parts, row.origin, image_texts))
+                self._write_demonstration(
+                    numbers, self._encoder.demonstration(conversation, self._contents.token_limit)
+                )
             else:
-                origin = row.origin if column == "prompts" else f"{row.origin}, for the teacher"
-                conversation = Conversation(origin, turns, isinstance(row.prompt, str), image_texts)
                 self._queue.append(_QueuedPrompt(column, numbers, conversation))
+                self._queued_characters += len(str([[turn.text, turn.extra] for turn in turns]))
+                self._queued_characters += len(str(conversation.template_arguments))
+
+    def _refuse_marks_without_images(self, turns: list[Turn], origin: str) -> None:
+        """A mark that has an image has been replaced by it. For a model that reads no images, a mark is just text."""
+        has_mark = any(IMAGE_MARK in turn.text for turn in turns if not turn.is_trained)
+        if has_mark and self._model.image_processor is not None:
+            raise InputError(
+                f"{origin}: the text has the mark {IMAGE_MARK}, and the row has no image for it. Add the image to "
+                "'images', or remove the mark."
+            )
 
     def _tokenise_queue(self) -> None:
-        all_ids = self._encoder.prompts([queued.conversation for queued in self._queue])
-        for queued, ids in zip(self._queue, all_ids, strict=True):
+        conversations = [queued.conversation for queued in self._queue]
+        for queued, ids in zip(
+            self._queue, self._encoder.prompts(conversations, self._contents.token_limit), strict=True
+        ):
             self._write(queued.column, queued.image_numbers, ids)
         self._queue.clear()
+        self._queued_characters = 0
 
-    def _write(self, column: str, image_numbers: Sequence[int], ids: Sequence[int]) -> None:
-        self._writers[column].append(np.array([len(image_numbers), *image_numbers, *ids], dtype="<i4").tobytes())
+    def _write_demonstration(self, image_numbers: list[int], segments: list[Segment] | None) -> None:
+        if segments is None:
+            self._write("prompts", [], [])
+            self._write("responses", [], None)
+            self._append("segments", [])
+            return
+        prompt, *response = segments
+        self._write("prompts", image_numbers[: prompt.image_count], prompt.ids)
+        response_ids = [token for segment in response for token in segment.ids]
+        self._write("responses", image_numbers[prompt.image_count :], response_ids)
+        self._append("segments", [size for segment in response for size in (len(segment.ids), segment.image_count)])
 
-    def _processor_for(self, file: ImageFile, column: str) -> ImageProcessor:
-        if column == "responses":
+    def _write(self, column: str, image_numbers: Sequence[int], ids: Sequence[int] | None) -> None:
+        if ids is None:
+            self._overlong[column].append(self._written[column])
+        self._written[column] += 1
+        self._append(column, [len(image_numbers), *image_numbers, *(ids or ())])
+
+    def _append(self, name: str, values: Sequence[int]) -> None:
+        record = np.array(values, dtype="<i4").tobytes()
+        self._writers[name].append(record)
+        self._token_hashes[name].update(len(record).to_bytes(8, "little") + record)
+
+    def _processor_for(self, file: ImageFile, turn: Turn) -> ImageProcessor:
+        if turn.is_trained:
             processor = self._model.medium.demonstration_processor
             problem = "is in a completion, and the model can't generate images. Set model.codec.name."
         else:

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from mmcot_ds.data.records import Records
 from mmcot_ds.layers.visual_inputs import InputImage, Patches
 from mmcot_ds.models.info import ModelInfo
 
-FORMAT = 1
+FORMAT = 2
 COLUMNS = ("prompts", "privileged", "responses")
+RECORDS = (*COLUMNS, "segments", "images")
 
 
 class PackedSplit:
@@ -26,10 +28,13 @@ class PackedSplit:
         manifest = json.loads((folder / "manifest.json").read_text())
         self.folder = folder
         self.content: str = manifest["content"]  # a fingerprint of the rows and of their images' bytes
+        self.token_hash: str = manifest["tokens"]  # of every token id, and of which of them are trained on
+        self.overlong: dict[str, list[int]] = manifest["overlong"]  # by column, the rows that were not tokenised
+        self.notes: list[tuple[int, int, str]] = manifest["notes"]  # the first row, the count of rows, the remark
         self.images: list[dict[str, Any]] = manifest["images"]
         self._model = model
         self._image_numbers = {entry["key"]: number for number, entry in enumerate(self.images)}
-        self._records = {name: Records(folder, name) for name in (*COLUMNS, "images")}
+        self._records = {name: Records(folder, name) for name in RECORDS}
 
     def __len__(self) -> int:
         return len(self._records["prompts"])
@@ -49,6 +54,16 @@ class PackedSplit:
         image_count = int(values[0])
         keys = tuple(self.images[number]["key"] for number in values[1 : 1 + image_count])
         return Prompt(torch.from_numpy(values[1 + image_count :].copy()), keys)
+
+    def segments(self, row: int) -> list[Prompt]:
+        """Returns an SFT row's response cut into a trained turn, what the model reads after it, the next turn..."""
+        response = self.prompt(row, "responses")
+        sizes = self._records["segments"][row].view("<i4").reshape(-1, 2)
+        images = iter(response.images)
+        return [
+            Prompt(ids, tuple(islice(images, image_count)))
+            for ids, image_count in zip(response.ids.split(sizes[:, 0].tolist()), sizes[:, 1].tolist(), strict=True)
+        ]
 
     def image_text(self, key: str) -> str:
         """Returns the placeholder text that stands for an image."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 
 from mmcot_ds.config.data import DataConfig
 from mmcot_ds.core.errors import InputError
-from mmcot_ds.data.schemas import has_prompt_column, standardise
-from mmcot_ds.data.sources import MAX_ROW_BYTES, read_records
-
-Messages = list[dict[str, Any]]
+from mmcot_ds.core.notes import Notes
+from mmcot_ds.data.json_text import check_size
+from mmcot_ds.data.layouts import read_layout
+from mmcot_ds.data.messages import Messages
+from mmcot_ds.data.schemas import header_score
+from mmcot_ds.data.sources import is_columnar, read_records
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Row:
     prompt: str | Messages
     columns: dict[str, Any]  # every column except `prompt`
     folder: Path = Path()  # the folder that relative image paths are resolved against
+    conversation: Messages | None = None  # the whole conversation, if SFT trains on all of its assistant turns
+    answer_sources: tuple[str, ...] = ()  # the columns that could be the answer, of which the first was taken
+    target_sources: tuple[str, ...] = ()  # the same for the SFT target
+    is_columnar: bool = False  # whether it is from Parquet or Arrow, which pad an object with the keys of others
 
 
 def read_rows(source: str, setting: str, config: DataConfig | None = None) -> list[Row]:
@@ -30,23 +37,44 @@ def read_rows(source: str, setting: str, config: DataConfig | None = None) -> li
     config = config or DataConfig(train=source)
     column_mapping = config.columns.model_dump(exclude_none=True)
     split = config.train_split if setting == "data.train" else config.eval_split
-    records = read_records(source, setting, split, partial(has_prompt_column, mapping=column_mapping))
+    records = read_records(source, setting, split, partial(header_score, mapping=column_mapping))
     path = Path(source).expanduser()
     folder = path if path.is_dir() else path.parent
+    is_columnar_source = is_columnar(source)
 
     rows = []
     for origin, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{origin}: expected a JSON object, not a {type(record).__name__}.")
-        size = _approximate_bytes(record)
-        if size > MAX_ROW_BYTES:
-            raise InputError(f"{origin}: the row has {size >> 20} MiB, and the limit is {MAX_ROW_BYTES >> 20} MiB.")
-        columns = standardise(record, column_mapping, origin)
-        prompt = _normalise_prompt(columns.pop("prompt", None), origin)
-        rows.append(Row(origin, prompt, columns, folder))
+        check_size(record, origin)
+        reading = read_layout(record, column_mapping, origin)
+        rows.append(Row(origin=origin, folder=folder, is_columnar=is_columnar_source, **vars(reading)))
     if not rows:
         raise InputError(f"{setting}: '{source}' has no rows.")
     return rows
+
+
+def describe_choices(rows: Sequence[Row], uses_answers: bool, uses_targets: bool) -> list[str]:
+    """Returns a line for each way in which rows could have been meant otherwise than they were read."""
+    notes = Notes()
+
+    def note_choice(row: Row, role: str, sources: Sequence[str], setting: str) -> None:
+        if len(sources) > 1:
+            others = " or ".join(f"'{name}'" for name in sources[1:])
+            notes.add(row.origin, f"{role} is taken from '{sources[0]}', not from {others}. {setting} chooses another.")
+
+    for row in rows:
+        if uses_answers:
+            note_choice(row, "the answer", row.answer_sources, "data.columns.answer")
+        if uses_targets:
+            note_choice(row, "the SFT target", row.target_sources, "data.columns.completion")
+        if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
+            notes.add(
+                row.origin,
+                "the prompt ends with an assistant turn, which the model sees and continues. If that turn is the "
+                "reference, name the column in data.columns.messages.",
+            )
+    return notes.lines()
 
 
 def fingerprint(rows: list[Row]) -> str:
@@ -63,52 +91,3 @@ def fingerprint(rows: list[Row]) -> str:
 def as_text(value: Any) -> str:
     """Returns text to stand for a value that JSON can't hold, such as a date. Bytes are replaced by their hash."""
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
-
-
-def _approximate_bytes(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(_approximate_bytes, value.values()))
-    if isinstance(value, list):
-        return sum(map(_approximate_bytes, value))
-    return len(value) if isinstance(value, str | bytes) else 8
-
-
-def _normalise_prompt(prompt: Any, origin: str) -> str | Messages:
-    if isinstance(prompt, list) and prompt:
-        return [_normalise_message(message, origin) for message in prompt]
-    if _is_number(prompt):
-        return str(prompt)
-    if not isinstance(prompt, str) or not prompt.strip():
-        raise InputError(f"{origin}: the prompt must be text or a list of messages, not {prompt!r:.100}.")
-    return prompt
-
-
-def _normalise_message(message: Any, origin: str) -> dict[str, Any]:
-    """Returns a copy of a chat message whose content is one string, unless it has parts that are not text."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InputError(f"{origin}: each message needs a 'role' and a 'content', unlike {message!r}.")
-    # Parquet and Arrow give every message the keys of all the others, with None as the value.
-    message = {key: value for key, value in message.items() if value is not None}
-
-    # Chat templates compare the standard roles exactly, so "User " would not be recognised.
-    role = message["role"].strip().lower()
-    if role in ("system", "user", "assistant"):
-        message["role"] = role
-
-    content = message.get("content")
-    if isinstance(content, list):
-        if all(map(_is_text_part, content)):
-            message["content"] = "".join(part["text"] for part in content)
-    elif _is_number(content):
-        message["content"] = str(content)
-    elif not isinstance(content, str):
-        raise InputError(f"{origin}: a message's 'content' must be text or a list of parts, not {content!r}.")
-    return message
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)  # isinstance() would also accept True and False.
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)

@@ -11,18 +11,27 @@ from mmcot_ds.core.errors import InputError, suggest
 
 IMAGE_MARK = "<image>"  # stands for an image within a text
 _STANDARD_COLUMNS = ("prompt", "question", "answer", "completion", "privileged_context", "image", "images")
-_PROMPT_COLUMNS = ("prompt", "question", "problem")  # in order of precedence
+PROMPT_COLUMNS = ("prompt", "question", "problem")  # in order of precedence
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_OTHER_KNOWN_COLUMNS = ("final_answer", "solution", "input", "output")
 # Zebra-CoT places an image in a text by naming the column that holds the image.
 _IMAGE_REFERENCE = re.compile(r"<image_start>\[(\w+)\]<image_end>")
 
 
-def has_prompt_column(names: Iterable[str], mapping: Mapping[str, str]) -> bool:
-    """Returns whether one of the column names is that of the prompt, given the `mapping` from data.columns."""
-    prompt_columns = [_normalise_name(mapping["prompt"])] if "prompt" in mapping else _PROMPT_COLUMNS
-    return any(_normalise_name(name) in prompt_columns for name in names)
+def header_score(names: Iterable[str], mapping: Mapping[str, str]) -> int:
+    """Returns how many of the names are known columns, or 0 if none can be the prompt. `mapping` is data.columns."""
+    mapped_prompts = [normalise_name(mapping[name]) for name in ("prompt", "messages") if name in mapping]
+    prompt_columns = mapped_prompts or [*PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "instruction"]
+    normal_names = set(map(normalise_name, names))
+    if normal_names.isdisjoint(prompt_columns):
+        return 0
+    other_columns = {*_STANDARD_COLUMNS, *_OTHER_KNOWN_COLUMNS, *map(normalise_name, mapping.values())}
+    return 1 + len(normal_names & other_columns - {*prompt_columns, *PROMPT_COLUMNS})
 
 
-def standardise(record: dict[str, Any], mapping: Mapping[str, str], origin: str) -> dict[str, Any]:
+def standardise(
+    record: dict[str, Any], mapping: Mapping[str, str], origin: str, needs_prompt: bool = True
+) -> dict[str, Any]:
     """Returns the record's columns together with the standard columns that can be derived from them.
 
     `mapping` is data.columns: it maps a standard name to one of the user's columns, or to a dotted path into one.
@@ -30,24 +39,24 @@ def standardise(record: dict[str, Any], mapping: Mapping[str, str], origin: str)
     columns = dict(record)
     by_normal_name: dict[str, Any] = {}
     for name, value in record.items():
-        normal_name = _normalise_name(name)
+        normal_name = normalise_name(name)
+        if normal_name in by_normal_name and _has_meaning(normal_name):
+            raise InputError(
+                f"{origin}: two columns are called '{normal_name}', apart from their letter case. Rename one."
+            )
         if normal_name in _STANDARD_COLUMNS:
-            if normal_name in by_normal_name:
-                raise InputError(
-                    f"{origin}: two columns are called '{normal_name}', apart from their letter case. Rename one."
-                )
             columns[normal_name] = columns.pop(name)
         by_normal_name[normal_name] = value
 
     for standard_name, path in mapping.items():
-        value = _look_up(record, path, standard_name, origin)
+        value = look_up(record, path, standard_name, origin)
         columns[standard_name] = value
         by_normal_name[standard_name] = value
 
-    if not any(name in by_normal_name for name in _PROMPT_COLUMNS):
+    if needs_prompt and not any(name in by_normal_name for name in PROMPT_COLUMNS):
         raise InputError(
             f"{origin}: no 'prompt' or 'question'. The columns are: {', '.join(record) or 'none'}. "
-            "Set data.columns.prompt to the column that holds the prompt."
+            "Set data.columns.prompt to the column that holds the prompt, or data.columns.messages to a conversation."
         )
     _set_if_missing(columns, "prompt", _find_prompt(by_normal_name))
     _set_if_missing(columns, "answer", _find_answer(by_normal_name))
@@ -56,22 +65,29 @@ def standardise(record: dict[str, Any], mapping: Mapping[str, str], origin: str)
     return columns
 
 
-def _normalise_name(name: str) -> str:
+def _has_meaning(normal_name: str) -> bool:
+    """Returns whether a column of this name is read by the trainer, and not only passed on to rewards."""
+    named = (*_STANDARD_COLUMNS, *PROMPT_COLUMNS, *CONVERSATION_COLUMNS, "final_answer", "text_reasoning_trace")
+    is_numbered = re.fullmatch(r"(problem_image|reasoning_image|rea?soning_thought)_\d+", normal_name) is not None
+    return is_numbered or normal_name in named
+
+
+def normalise_name(name: str) -> str:
     """Returns a column name in lower case with underscores, so that "Final Answer" becomes "final_answer"."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _look_up(record: dict[str, Any], path: str, standard_name: str, origin: str) -> Any:
+def look_up(record: dict[str, Any], path: str, standard_name: str, origin: str) -> Any:
     """Returns the value at a dotted path. A column whose own name contains the dots takes precedence."""
-    is_column_name = _normalise_name(path) in map(_normalise_name, record)
+    is_column_name = normalise_name(path) in map(normalise_name, record)
     keys = [path] if is_column_name else path.split(".")
     value: Any = record
     for key in keys:
-        spellings = {_normalise_name(name): name for name in value} if isinstance(value, dict) else {}
-        if _normalise_name(key) not in spellings:
+        spellings = {normalise_name(name): name for name in value} if isinstance(value, dict) else {}
+        if normalise_name(key) not in spellings:
             hint = suggest(key, spellings.values()) if spellings else ""
             raise InputError(f"{origin}: data.columns.{standard_name} names '{path}', which is missing. {hint}".strip())
-        value = value[key if key in value else spellings[_normalise_name(key)]]
+        value = value[key if key in value else spellings[normalise_name(key)]]
     return value
 
 
@@ -81,7 +97,7 @@ def _set_if_missing(columns: dict[str, Any], name: str, value: Any) -> None:
 
 
 def _find_prompt(by_normal_name: dict[str, Any]) -> Any:
-    return next((by_normal_name[name] for name in _PROMPT_COLUMNS if by_normal_name.get(name) is not None), None)
+    return next((by_normal_name[name] for name in PROMPT_COLUMNS if by_normal_name.get(name) is not None), None)
 
 
 def _find_answer(by_normal_name: dict[str, Any]) -> Any:
@@ -97,7 +113,7 @@ def _add_problem_images(columns: dict[str, Any], by_normal_name: dict[str, Any],
 
     An image that the prompt refers to takes the place of the reference. The other images come before the prompt's text.
     """
-    images = list(_numbered_columns(by_normal_name, "problem_image").values())
+    images = list(_numbered_columns(by_normal_name, "problem_image", origin).values())
     prompt = columns.get("prompt")
     if isinstance(prompt, str) and _IMAGE_REFERENCE.search(prompt):
         referenced = [_referenced_image(name, by_normal_name, origin) for name in _IMAGE_REFERENCE.findall(prompt)]
@@ -113,7 +129,7 @@ def _add_problem_images(columns: dict[str, Any], by_normal_name: dict[str, Any],
 
 def _add_reasoning_completion(columns: dict[str, Any], by_normal_name: dict[str, Any], origin: str) -> None:
     """Builds a `completion` from the reasoning of Zebra-CoT or ThinkMorph, unless the row already has one."""
-    parts = _zebra_cot_parts(by_normal_name, origin) + _thinkmorph_parts(by_normal_name)
+    parts = _zebra_cot_parts(by_normal_name, origin) + _thinkmorph_parts(by_normal_name, origin)
     if not parts or columns.get("completion") is not None:
         return
     if columns.get("answer") is not None:
@@ -136,12 +152,13 @@ def _zebra_cot_parts(by_normal_name: dict[str, Any], origin: str) -> list[tuple[
     return parts
 
 
-def _thinkmorph_parts(by_normal_name: dict[str, Any]) -> list[tuple[str, Any]]:
+def _thinkmorph_parts(by_normal_name: dict[str, Any], origin: str) -> list[tuple[str, Any]]:
     """Returns the numbered thoughts as (kind, value) pairs, each followed by the image with the same number."""
-    thoughts = _numbered_columns(by_normal_name, "rea?soning_thought")  # The data set misspells it as "resoning".
+    # The data set misspells the name as "resoning".
+    thoughts = _numbered_columns(by_normal_name, "rea?soning_thought", origin)
     if not thoughts:
         return []
-    images = _numbered_columns(by_normal_name, "reasoning_image")
+    images = _numbered_columns(by_normal_name, "reasoning_image", origin)
     parts = []
     for number in sorted({*thoughts, *images}):
         if number in thoughts:
@@ -151,18 +168,21 @@ def _thinkmorph_parts(by_normal_name: dict[str, Any]) -> list[tuple[str, Any]]:
     return parts
 
 
-def _numbered_columns(by_normal_name: dict[str, Any], stem_pattern: str) -> dict[int, Any]:
+def _numbered_columns(by_normal_name: dict[str, Any], stem_pattern: str, origin: str) -> dict[int, Any]:
     """Returns the values of the non-empty columns called STEM_N, by N in ascending order."""
-    numbered_values = []
+    names: dict[int, str] = {}
     for name, value in by_normal_name.items():
-        match = re.fullmatch(rf"{stem_pattern}_(\d+)", name)
-        if match and value:
-            numbered_values.append((int(match[1]), value))
-    return dict(sorted(numbered_values))
+        match = re.fullmatch(rf"{stem_pattern}_(\d{{1,100}})", name)
+        if not (match and value):
+            continue
+        other = names.setdefault(int(match[1]), name)
+        if other != name:
+            raise InputError(f"{origin}: the columns '{other}' and '{name}' mean the same. Keep only one of the two.")
+    return {number: by_normal_name[names[number]] for number in sorted(names)}
 
 
 def _referenced_image(name: str, by_normal_name: dict[str, Any], origin: str) -> Any:
-    image = by_normal_name.get(_normalise_name(name))
+    image = by_normal_name.get(normalise_name(name))
     if not image:
         raise InputError(f"{origin}: the text refers to the image '{name}', which the row does not have.")
     return image

@@ -3,7 +3,7 @@
 import torch
 
 from mmcot_ds.core.randomness import Address
-from mmcot_ds.core.trajectory import Trajectory
+from mmcot_ds.core.trajectory import Block, ObservationBlock, Trajectory
 from mmcot_ds.experience.source import Fetched, Source, home_groups
 from mmcot_ds.experience.split import Split
 from mmcot_ds.parallel.context import ProcessContext
@@ -26,16 +26,23 @@ class Demonstrations(Source):
 
 
 def demonstration(split: Split, row: int, group: int, address: Address, device: torch.device) -> Trajectory:
-    """Returns a row's completion as if it had been sampled. `address` is that of any noise that its images need."""
+    """Returns a row's trained turns as if they had been sampled. `address` is that of any noise for their images."""
     prompt = split.packed.prompt(row)
-    response = split.packed.prompt(row, "responses")
-    images = [split.packed.image(key) for key in response.images]
+    blocks: list[Block] = []
+    input_images = prompt.images
+    for number, segment in enumerate(split.packed.segments(row)):
+        if number % 2 == 0:
+            images = [split.packed.image(key) for key in segment.images]
+            blocks += split.medium.demonstration(segment.ids, images, (*address, group), device)
+        else:
+            blocks.append(ObservationBlock(segment.ids, torch.tensor(len(segment.images))))
+            input_images += segment.images
     return Trajectory(
         prompt_index=row,
         group=group,
         sample=0,
         prompt_ids=prompt.ids,
-        blocks=tuple(split.medium.demonstration(response.ids, images, (*address, group), device)),
+        blocks=tuple(blocks),
         stop_reason="eos",
-        prompt_images=prompt.images,
+        prompt_images=input_images,
     )

@@ -1,16 +1,18 @@
 """A split of the data that is ready for use: tokenised, checked against the models, and paired with its rewards."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
 from mmcot_ds.config.schema import Config
-from mmcot_ds.core.conversation import Conversation
 from mmcot_ds.core.errors import InputError
+from mmcot_ds.core.notes import Note
 from mmcot_ds.core.trajectory import Prompt
 from mmcot_ds.data.cache import Contents, open_split
 from mmcot_ds.data.privileged import privileged_turns, verdict_placeholders
-from mmcot_ds.data.rows import Row
+from mmcot_ds.data.rows import Row, describe_choices
+from mmcot_ds.data.turns import conversation_of
 from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.models.opening import check_teacher_reads_images
 from mmcot_ds.rewards.functions import RewardFunction
@@ -46,7 +48,12 @@ class Split:
             )
         self._longest_privileged_prompt = teachers_context - longest_response
 
-        self.packed = open_split(rows, contents, student, config)
+        self.contents = replace(contents, token_limit=max(student.context_length, teachers_context))
+        self.packed = open_split(rows, self.contents, student, config)
+        uses_answers = bool(rewards) or contents.privileged
+        # What the user should know about how the rows were read.
+        self.notes = describe_choices(rows, uses_answers, contents.responses)
+        self.notes += [str(Note(rows[row].origin, count, remark)) for row, count, remark in self.packed.notes]
         if self.packed.images and teacher is not None:
             check_teacher_reads_images(student, teacher)
         lengths = self.packed.lengths("prompts")
@@ -78,17 +85,18 @@ class Split:
             return cached
         if not all(verdict_context[name] for name in names):
             return None
-        conversation = Conversation(
-            origin=self.rows[row].origin,
-            turns=privileged_turns(self._template, self.rows[row], verdict_context),
-            is_plain_text=isinstance(self.rows[row].prompt, str),
-            image_texts=[self.packed.image_text(key) for key in cached.images],
-        )
+        turns = privileged_turns(self._template, self.rows[row], verdict_context)
+        image_texts = [self.packed.image_text(key) for key in cached.images]
+        conversation = conversation_of(self.rows[row], turns, image_texts, self.rows[row].origin)
         try:
-            (ids,) = self._encoder.prompts([conversation])
-        except InputError:  # The cached prompt was accepted, so the added text must hold a token reserved for images.
+            (ids,) = self._encoder.prompts([conversation], self._longest_privileged_prompt)
+        except (
+            InputError
+        ):  # The cached prompt was accepted, so the added text must hold a token that no model can read.
             return None
-        return Prompt(torch.tensor(ids), cached.images) if len(ids) <= self._longest_privileged_prompt else None
+        if ids is None or len(ids) > self._longest_privileged_prompt:
+            return None
+        return Prompt(torch.tensor(ids), cached.images)
 
     def _find_long_rows(
         self, lengths: list[int], context: int, longest_response: int, max_prompt_tokens: int | None
@@ -106,9 +114,14 @@ class Split:
             if total > context:
                 origin = self.rows[row].origin
                 messages[row] = f"{origin}: prompt and completion have {total} tokens, in a context of {context}."
+        subjects = {"privileged": "the teacher's prompt", "prompts": "the prompt", "responses": "the conversation"}
+        overlong = {row: subject for column, subject in subjects.items() for row in self.packed.overlong[column]}
         room = context - longest_response
         for row, length in enumerate(lengths):
             origin = self.rows[row].origin
+            if row in overlong:
+                messages[row] = f"{origin}: {overlong[row]} is far too long for a context of {context} tokens."
+                continue
             if not length:
                 raise InputError(f"{origin}: the tokenizer finds no token in the prompt.")
             if max_prompt_tokens is not None and length > max_prompt_tokens:
@@ -120,7 +133,7 @@ class Split:
 
     def _check_image_counts(self, max_images: int) -> None:
         for row in self.usable_rows:
-            count = len(self.packed.prompt(row, "responses").images)
+            count = sum(len(turn.images) for turn in self.packed.segments(row)[::2])
             if count > max_images:
                 raise InputError(
                     f"{self.rows[row].origin}: the completion has {count} image(s). Raise rollout.max_images."

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmcot_ds.core.trajectory import Trajectory
+from mmcot_ds.core.trajectory import Prompt, Trajectory, observed_image_count
 from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.layers.batch import TOKEN, TokenBatch
 from mmcot_ds.layers.visual_inputs import InputImage, Latents, VisualInput
@@ -74,8 +74,16 @@ def pack_sequences(
         prompt_rows, visual_inputs = prompts[key]
         if key not in prompt_tables:
             prompt_tables[key] = packer.append(prompt_rows[len(opening) : -1], opening_table, visual_inputs)
-        response_rows = sequence_format.response_rows(trajectory, prompt_rows)
-        tables.append(packer.append(torch.cat([prompt_rows[-1:], response_rows[:-1]]), prompt_tables[key]))
+        if observed_image_count(trajectory):
+            # Input images in the response are laid out like a prompt's. Such a response has no generated images.
+            all_rows, all_inputs = sequence_format.prompt_rows(Prompt(trajectory.input_ids, trajectory.prompt_images))
+            response_rows = all_rows[len(prompt_rows) :]
+            observed_inputs = all_inputs[len(visual_inputs) :]
+        else:
+            response_rows = sequence_format.response_rows(trajectory, prompt_rows)
+            observed_inputs = ()
+        rows = torch.cat([prompt_rows[-1:], response_rows[:-1]])
+        tables.append(packer.append(rows, prompt_tables[key], observed_inputs))
     return token_batch(packer.spans, sequence_format, device), tables
 
 

@@ -31,6 +31,7 @@ class ModelFiles:
 
     setting: str  # `model.path` or `teacher.path`
     location: str  # a folder, or a name on the hub
+    reads_tokenizer_json: bool = True  # False gives the tokenizer as its class rebuilds it, which format 1 used
 
     @property
     def is_student(self) -> bool:
@@ -110,7 +111,22 @@ class ModelFiles:
         # When transformers finds no tokenizer files, it builds a tokenizer that has only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self.setting}: '{self.location}' has no tokenizer files.")
+        if self.reads_tokenizer_json:
+            self._restore_pipeline(tokenizer.backend_tokenizer)
         return tokenizer
+
+    def _restore_pipeline(self, backend: Any) -> None:
+        """Gives a tokenizer the steps in tokenizer.json, of which a class of transformers may have replaced some."""
+        from tokenizers import Tokenizer
+
+        path = self.find("tokenizer.json")
+        if path is None:
+            return
+        published = Tokenizer.from_file(str(path))
+        for step in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(backend, step, getattr(published, step))
+        if published.post_processor is not None:
+            backend.post_processor = published.post_processor
 
     def processor_chat_template(self) -> str | None:
         """Returns the chat template of a vision-language model's processor, which knows about images."""

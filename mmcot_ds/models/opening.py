@@ -1,9 +1,10 @@
 """Finds the model that a setting names and checks it, without loading its weights."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
-from mmcot_ds.config.schema import ModelConfig, RolloutConfig
+from mmcot_ds.config.schema import Config, ModelConfig, RolloutConfig
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.models import toy_model
 from mmcot_ds.models.families import FAMILIES
@@ -21,6 +22,17 @@ def open_model(
     """
     files = ModelFiles(setting, _locate(path, setting))
     return _find_spec(files).open(files, model or ModelConfig(path=path), rollout or RolloutConfig())
+
+
+def open_student(config: Config) -> ModelInfo:
+    """Opens `model.path`. Under SFT the model also stops at the template's end-of-turn token, which it is taught."""
+    student = open_model(config.model.path, "model.path", config.model, config.rollout)
+    end_of_turn = student.spec.encoder(student, config.data).end_of_turn if config.uses("sft") else None
+    if end_of_turn is None:
+        return student
+    stop_tokens = student.medium.format.stop_tokens | {end_of_turn}
+    medium = replace(student.medium, format=replace(student.medium.format, stop_tokens=stop_tokens))
+    return replace(student, medium=medium)
 
 
 def _locate(path: str, setting: str) -> str:

@@ -19,7 +19,8 @@ from mmcot_ds.media.sequence_format import SequenceFormat
 from mmcot_ds.media.text_only import TextOnly
 from mmcot_ds.models.added_codes import added_modules, with_added_codes
 from mmcot_ds.models.causal_lm import CausalLM
-from mmcot_ds.models.encoder import ChatEncoder, Encoder
+from mmcot_ds.models.chat_encoder import ChatEncoder
+from mmcot_ds.models.encoder import Encoder
 from mmcot_ds.models.files import ModelFiles
 from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.models.policy import Policy

@@ -1,6 +1,7 @@
 """Evaluates a policy by sampling and judging responses to the held-out prompts."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +11,13 @@ from torch import Tensor
 from mmcot_ds.artifacts import rollouts
 from mmcot_ds.config.schema import MODALITIES, Config
 from mmcot_ds.core.trajectory import Groups, Prompt, Trajectory
+from mmcot_ds.experience.demonstrations import demonstration
 from mmcot_ds.experience.metrics import Metrics, sample_metrics
 from mmcot_ds.experience.routing import route, share_outcomes
 from mmcot_ds.experience.sampler import send_home
 from mmcot_ds.experience.split import Split
 from mmcot_ds.learner.plan import into_micro_batches
+from mmcot_ds.media.actions import ScoringSettings
 from mmcot_ds.objectives.outcome import Outcome
 from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.rewards.manager import Verdict
@@ -70,6 +73,8 @@ def evaluate_during_run(trainer: Trainer, held_out: Split, part: Path) -> Metric
     rollouts.store(part, evaluation.groups)
     rollouts.store_verdicts(part, evaluation.groups, evaluation.verdicts)
     metrics = evaluation.metrics
+    if trainer.job.eval_demonstrations is not None:
+        metrics |= _held_out_loss(trainer, trainer.job.eval_demonstrations)
     if trainer.job.teacher is not None:
         sums_by_rank = trainer.context.share(_divergence_sums(trainer, evaluation))
         names = {"text": "teacher_kl"} | ({"image": "image/teacher_kl"} if config.rollout.max_images else {})
@@ -77,6 +82,49 @@ def evaluate_during_run(trainer: Trainer, held_out: Split, part: Path) -> Metric
             sums = sorted(tuple(entry) for rank in sums_by_rank for entry in rank[modality])
             metrics[name], metrics[f"{name}_stderr"] = mean_and_error(sums)
     return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+@torch.no_grad()
+def _held_out_loss(trainer: Trainer, split: Split) -> Metrics:
+    """Returns SFT's loss on the held-out rows, in all and by component. It doesn't depend on the number of ranks."""
+    config = trainer.job.config
+    context = trainer.context
+    trainer.rollout_weights.gather()
+    sums: dict[str, list[PartialSum]] = {modality: [] for modality in MODALITIES}
+    for trajectories in _demonstrations_in_micro_batches(split, config, context):
+        for modality, scores in trainer.learner.scorer.score(trainer.rollout_weights.policy, trajectories).items():
+            losses = (-scores.log_probs).cpu().double().split(scores.lengths)
+            for trajectory, values in zip(trajectories, losses, strict=True):
+                if len(values):
+                    sums[modality].append((trajectory.group, math.fsum(values.tolist()), len(values)))
+    sums_by_rank = context.share(sums)
+    losses_by_component = {}
+    for name in config.components:
+        modality = name.rpartition("/")[2]
+        mean, _ = mean_and_error(sorted(tuple(entry) for rank in sums_by_rank for entry in rank[modality]))
+        losses_by_component[name] = mean or 0.0
+    total = sum(config.components[name] * loss for name, loss in losses_by_component.items())
+    return {"loss": total, **{f"loss/{name}": loss for name, loss in losses_by_component.items()}}
+
+
+def _demonstrations_in_micro_batches(
+    split: Split, config: Config, context: ProcessContext
+) -> Iterator[list[Trajectory]]:
+    """Yields this rank's share of a split's demonstrations. Any noise for their images is the same each time."""
+    settings = ScoringSettings.for_job(config)
+    micro_batch: list[Trajectory] = []
+    load = 0
+    for row in split.usable_rows[context.rank :: context.world_size]:
+        trajectory = demonstration(split, row, row, ("eval", config.run.seed), context.device)
+        tokens = len(trajectory.input_ids) + split.medium.extra_tokens(trajectory, settings)
+        if micro_batch and load + tokens > config.trainer.microbatch_tokens:
+            yield micro_batch
+            micro_batch = []
+            load = 0
+        micro_batch.append(trajectory)
+        load += tokens
+    if micro_batch:
+        yield micro_batch
 
 
 @torch.no_grad()

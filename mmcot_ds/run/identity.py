@@ -5,6 +5,7 @@ import json
 import logging
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +17,16 @@ from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.run.corrections import read_as_format_1
 from mmcot_ds.run.job import Job
 
 logger = logging.getLogger(__name__)
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "numpy", "pillow")
+# These are keys of a provenance's environment. A run that was last started with a cache of format 1 has no hash of its
+# token ids, and the job that resumes it records what has been corrected since.
+_TOKEN_IDS = "token_ids"
+_CORRECTIONS = "corrections"
 
 Comparison = dict[str, Any]  # in the form in which the audit stores it
 
@@ -39,8 +45,25 @@ def job_provenance(job: Job, device: torch.device) -> Provenance:
         "device": torch.cuda.get_device_name(device) if on_gpu else f"cpu {torch.backends.cpu.get_cpu_capability()}",
         "trainer.microbatch_tokens": job.config.trainer.microbatch_tokens,
         "trainer.ordered_sum": job.config.trainer.ordered_sum,
+        _TOKEN_IDS: job.train.packed.token_hash,
     }
+    stored = RunDirectory(Path(job.config.run.output_dir).expanduser()).provenance()
+    if stored is not None and _TOKEN_IDS not in stored.environment:
+        environment[_CORRECTIONS] = _corrections_since_format_1(job)
     return Provenance(provenance.settings(job.config) | contents, environment)
+
+
+def _corrections_since_format_1(job: Job) -> dict[str, Any]:
+    """Returns the hashes that format 1 would have stored for this job's files, and how their reading has changed."""
+    before = read_as_format_1(job)
+    if before is None:
+        return {"identity": {}, "changes": []}
+    identity = {
+        "model.tokenizer": _tokenizer_fingerprint(before.student),
+        "data.train": before.content,
+        "data.template_date": None,
+    }
+    return {"identity": identity, "changes": before.changes}
 
 
 def _tokenizer_fingerprint(model: ModelInfo) -> str:
@@ -61,11 +84,16 @@ def compare_with_run(run: RunDirectory, actual: Provenance, config: Config) -> C
     """Returns how the job differs from the one that made the folder's results, if it has any."""
     expected = run.provenance()
     difference = provenance.differences(expected.identity, actual.identity) if expected else {}
+    corrections = actual.environment.get(_CORRECTIONS, {"identity": {}, "changes": []})
+    for key, value in corrections["identity"].items():
+        if key in difference and difference[key]["expected"] == value:  # The file is the same, and its reading isn't.
+            del difference[key]
     return {
         "expected": expected and asdict(expected),
         "actual": asdict(actual),
         "difference": difference,
         "refused": [key for key in difference if key not in config.run.allow_changes],
+        "corrections": corrections["changes"],
         "environment_difference": provenance.differences(expected.environment, actual.environment) if expected else {},
     }
 
@@ -79,6 +107,12 @@ def refuse_changes(comparison: Comparison, run: RunDirectory) -> None:
 
 
 def warn_of_changes(comparison: Comparison) -> None:
+    if comparison["corrections"]:
+        heading = (
+            "This run was begun by an earlier release, whose reading of the data has since been corrected. "
+            "From here on its prompts or targets change:"
+        )
+        logger.warning("\n  ".join([heading, *comparison["corrections"]]))
     if lines := provenance.describe(comparison["difference"]):
         logger.warning("\n".join(["Resuming with the changes that run.allow_changes permits:", *lines]))
     if lines := provenance.describe(comparison["environment_difference"]):

@@ -1,11 +1,14 @@
 """Prepares a job, which means reading and checking everything that can be before any weights are loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.config.trainable import check_trainable
@@ -16,8 +19,9 @@ from mmcot_ds.data.rows import Row, read_rows
 from mmcot_ds.experience.split import Split
 from mmcot_ds.layers.visual_inputs import InputImage
 from mmcot_ds.media.medium import Medium
+from mmcot_ds.models.chat_template import prints_date
 from mmcot_ds.models.info import ModelInfo
-from mmcot_ds.models.opening import check_teacher, open_model
+from mmcot_ds.models.opening import check_teacher, open_model, open_student
 from mmcot_ds.parallel.zero_config import check_ordered_sum, resolve_ds_config
 from mmcot_ds.rewards.functions import load_rewards
 
@@ -32,6 +36,14 @@ class Job:
     train: Split
     eval: Split | None
     ds_config: dict[str, Any] | None  # what DeepSpeed is given, or None under FSDP2
+    eval_demonstrations: Split | None = None  # under SFT, the held-out rows that have a target, for the held-out loss
+    eval_loss_notes: tuple[str, ...] = ()  # on held-out rows that the held-out loss leaves out
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the data was read."""
+        splits = filter(None, (self.train, self.eval, self.eval_demonstrations))
+        return list(dict.fromkeys([*(note for split in splits for note in split.notes), *self.eval_loss_notes]))
 
     @cached_property
     def medium(self) -> Medium:
@@ -39,8 +51,8 @@ class Job:
         return self.student.medium.with_images(self._find_image)
 
     def _find_image(self, key: str) -> InputImage:
-        split = self.train if self.eval is None or self.train.packed.has_image(key) else self.eval
-        return split.packed.image(key)
+        splits = filter(None, (self.train, self.eval, self.eval_demonstrations))
+        return next(split for split in splits if split.packed.has_image(key)).packed.image(key)
 
 
 def prepare_job(config: Config, device: torch.device, world_size: int = 1, shares_gpu: bool = False) -> Job:
@@ -51,6 +63,7 @@ def prepare_job(config: Config, device: torch.device, world_size: int = 1, share
     train_rows = read_rows(config.data.train, "data.train", config.data)
     eval_rows = _held_out_rows(config)
     student, teacher = _open_models(config)
+    config = _with_template_date(config, student)
     ds_config = None
     if config.parallel.ds_config is not None:
         largest_parameter = student.spec.largest_parameter(student)
@@ -60,7 +73,30 @@ def prepare_job(config: Config, device: torch.device, world_size: int = 1, share
     contents = Contents(privileged=config.is_privileged, responses=is_sft)
     train = Split(train_rows, contents, [] if is_sft else rewards, config, student, teacher)
     held_out = Split(eval_rows, Contents(), rewards, config, student, teacher) if eval_rows else None
-    return Job(config=config, student=student, teacher=teacher, train=train, eval=held_out, ds_config=ds_config)
+    job = Job(config=config, student=student, teacher=teacher, train=train, eval=held_out, ds_config=ds_config)
+    return _with_eval_demonstrations(job, eval_rows) if is_sft and eval_rows else job
+
+
+def _with_eval_demonstrations(job: Job, rows: list[Row]) -> Job:
+    """Prepares the held-out loss. Held-out rows may be meant only for rewards, so it never makes a job fail."""
+
+    def has_full_target(row: Row) -> bool:
+        has_reply = any(message["role"] == "assistant" for message in row.conversation or ())
+        return has_reply or row.columns.get("completion") is not None
+
+    # A bare answer is no fair target for a model that is trained on worked solutions.
+    trains_on_answers = not all(map(has_full_target, job.train.rows))
+    usable = [row for row in rows if has_full_target(row) or (trains_on_answers and row.target_sources)]
+    if not usable:
+        return replace(job, eval_loss_notes=("There is no held-out loss, since no row of data.eval has a target.",))
+    config = override(job.config, {"data.long_prompts": "skip"})
+    try:
+        split = Split(usable, Contents(responses=True), [], config, job.student, None)
+    except InputError as error:
+        return replace(job, eval_loss_notes=(f"There is no held-out loss. {error}",))
+    left_out = len(rows) - len(split.usable_rows)
+    note = f"The held-out loss leaves out {left_out} of {len(rows)} rows, which have no target or are too long."
+    return replace(job, eval_demonstrations=split, eval_loss_notes=(note,) if left_out else ())
 
 
 def prepare_evaluation(config: Config, device: torch.device) -> Job:
@@ -73,6 +109,7 @@ def prepare_evaluation(config: Config, device: torch.device) -> Job:
     if not rows:
         raise InputError("eval needs held-out rows: set data.eval.")
     student, teacher = _open_models(config)
+    config = _with_template_date(config, student)
     privileged = config.teacher.template is not None or all(map(has_default_context, rows))
     held_out = Split(rows, Contents(privileged), rewards, config, student, teacher)
     return Job(config=config, student=student, teacher=teacher, train=held_out, eval=held_out, ds_config=None)
@@ -93,6 +130,16 @@ def _with_device_defaults(config: Config, device: torch.device) -> Config:
     return override(config, changes)
 
 
+def _with_template_date(config: Config, student: ModelInfo) -> Config:
+    """Fixes the date of a template that prints one: that of the run in the output folder, or else today's."""
+    if config.data.template_date is not None or not prints_date(student, config.data):
+        return config
+    stored = RunDirectory(Path(config.run.output_dir).expanduser()).provenance()
+    stored_date = stored and stored.identity.get("data.template_date")
+    # Hosts may be in different time zones, and every rank needs the same date.
+    return override(config, {"data.template_date": stored_date or datetime.now(UTC).date().isoformat()})
+
+
 def _held_out_rows(config: Config) -> list[Row]:
     if config.data.eval is None:
         return []
@@ -100,7 +147,7 @@ def _held_out_rows(config: Config) -> list[Row]:
 
 
 def _open_models(config: Config) -> tuple[ModelInfo, ModelInfo | None]:
-    student = open_model(config.model.path, "model.path", config.model, config.rollout)
+    student = open_student(config)
     if config.rollout.max_images and not student.generates_images:
         raise InputError("rollout.max_images is above 0, and the model can't generate images. Set model.codec.name.")
     if config.teacher.path is None:

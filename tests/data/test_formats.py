@@ -13,9 +13,9 @@ from helpers import DEVICE, metrics_of, run_training, write_jsonl
 from mmcot_ds import InputError, load_config, load_rollouts
 from mmcot_ds.config.data import DataConfig
 from mmcot_ds.config.loader import flatten
-from mmcot_ds.data import rows as rows_module
+from mmcot_ds.data import json_text
 from mmcot_ds.data.rows import read_rows
-from mmcot_ds.data.turns import completion_parts, prompt_turns
+from mmcot_ds.data.turns import demonstration_turns, prompt_turns
 from mmcot_ds.run.job import prepare_job
 
 # These are pieces of text that have a special meaning in one format or another.
@@ -134,7 +134,7 @@ def test_the_header_decides_the_separator_and_cells_stay_text(tmp_path):
     ids=range(11),
 )
 def test_an_ambiguous_file_is_refused_with_the_cause(tmp_path, monkeypatch, name, text, message):
-    monkeypatch.setattr(rows_module, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(json_text, "MAX_ROW_BYTES", 1000)
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path / name)
@@ -191,7 +191,7 @@ def test_each_schema_trains_without_settings(configure, pictures, tmp_path, sche
     assert contents(prompt_turns(row)[0].parts) == other_prompts.get(schema, ["1+", problem_image, "2"])
     settings = {}
     if schema in ("zebra", "thinkmorph"):
-        assert contents(completion_parts(row)) == ["a", reasoning_image, "b", "\nAnswer: 3"]
+        assert contents(demonstration_turns(row)[-1].parts) == ["a", reasoning_image, "b", "\nAnswer: 3"]
         settings["loss"] = {"sft/all/text": 1, "sft/all/image": 1}
     rewards = ["final_number", f"{pictures}/rewards.py:varied"]
     run_training(

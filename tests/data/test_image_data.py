@@ -121,6 +121,7 @@ def test_every_way_to_name_an_image_gives_the_same_prompt(prepare, tmp_path, fam
         ({"prompt": "<image><image>", "image": "a.png"}, {}, "has 2 place(s) for images, and the row names 1"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "and the row names 0"),
         ({"prompt": [{"role": "user", "content": [{"type": "video"}]}]}, {}, "a part must be text or an image"),
+        ({"prompt": "<image>1", "images": []}, {"family": "qwen2_5_vl"}, "the mark <image>, and the row has no image"),
         ({"prompt": "<|image_pad|>"}, {"family": "qwen3_vl"}, "has 1 of '<|image_pad|>' for 0 image(s)"),
         ({"completion": [{"type": "image", "image": "a.png"}]}, SFT | {"family": "idefics3"}, "can't generate images"),
         ({"completion": [{"type": "image", "image": "a.png"}]}, SFT, "has 1 image(s). Raise rollout.max_images"),

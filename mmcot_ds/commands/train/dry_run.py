@@ -4,13 +4,19 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmcot_ds.commands.train.memory_estimate import estimate_memory
 from mmcot_ds.config.schema import Config
+from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.trajectory import Prompt, TextBlock, Trajectory
 from mmcot_ds.data.privileged import VERDICT_PLACEHOLDERS
+from mmcot_ds.data.rows import Row
+from mmcot_ds.data.turns import demonstration_turns
 from mmcot_ds.parallel.context import choose_device
 from mmcot_ds.run.job import Job, prepare_job
+
+_LONGEST_REFERENCE = 2**18  # in characters; of a longer one, only the end is tokenised
 
 
 def dry_run(config: Config, world_size: int) -> None:
@@ -19,10 +25,14 @@ def dry_run(config: Config, world_size: int) -> None:
         if split is not None:
             lengths = split.prompt_lengths
             print(f"{name}: {len(split.usable_rows)} rows, with prompts of {min(lengths)} to {max(lengths)} tokens")
+    for note in job.notes:
+        print(f"Note: {note}")
     print(f"Loss: {' + '.join(f'{weight:g} x {name}' for name, weight in job.config.components.items())}")
     _show_first_prompts(job)
+    if job.config.uses("sft"):
+        _show_first_target(job)
     _try_rewards(job)
-    print(f"\nEstimated GiB on each of {world_size} rank(s). tools/memory_smoke.py measures it.")
+    print(f"\nEstimated GiB on each of {world_size} rank(s). `mmcot-ds smoke` measures it.")
     parts = estimate_memory(job, world_size)
     for name, size in (parts | {"total": sum(parts.values())}).items():
         print(f"  {size / 2**30:8.2f}  {name}")
@@ -40,22 +50,61 @@ def _show_first_prompts(job: Job) -> None:
 
 
 def _show(heading: str, prompt: Prompt, tokenizer: Any) -> None:
-    """Prints a prompt, with each long run of one placeholder shortened to a count."""
+    print(f"\n{heading}, in {len(prompt.ids)} tokens:\n{_decoded(prompt.ids, tokenizer)}")
+
+
+def _show_first_target(job: Job) -> None:
+    """Prints what follows the first prompt, with the turns that carry a loss in brackets."""
+    split = job.train
+    row = split.usable_rows[0]
+    segments = split.packed.segments(row)
+    texts = [_decoded(segment.ids, job.student.tokenizer) for segment in segments]
+    texts[::2] = [f"[[{text}]]" for text in texts[::2]]
+    trained = sum(len(segment.ids) for segment in segments[::2])
+    total = sum(len(segment.ids) for segment in segments)
+    source = next(iter(split.rows[row].target_sources), "the conversation")
+    print(f"\nIts SFT target, from '{source}'. Of its {total} tokens, the {trained} within [[ ]] are trained on:")
+    print("".join(texts))
+
+
+def _decoded(ids: Tensor, tokenizer: Any) -> str:
+    """Returns the text of token ids, with each long run of one placeholder shortened to a count."""
 
     def counted(run: re.Match[str]) -> str:
         return f"{run[1]} x {len(run[0]) // len(run[1])}"
 
-    text = re.sub(r"(<[^<>]+>)\1{3,}", counted, tokenizer.decode(prompt.ids))
-    print(f"\n{heading}, in {len(prompt.ids)} tokens:\n{text}")
+    return re.sub(r"(<[^<>]+>)\1{3,}", counted, tokenizer.decode(ids))
+
+
+def _reference(row: Row) -> tuple[str, str] | None:
+    """Returns the name and the text of the column that says what a right response is, if the row has one."""
+    answer = row.columns.get("answer")
+    if isinstance(answer, list) and answer and not isinstance(answer[0], dict):
+        answer = answer[0]  # Any of several answers is right.
+    if answer is not None and not isinstance(answer, list):
+        return next(iter(row.answer_sources), "answer"), str(answer)
+    for name in ("solution", "ground_truth"):
+        if row.columns.get(name) is not None:
+            return name, str(row.columns[name])
+    try:
+        return next(iter(row.target_sources), "completion"), demonstration_turns(row)[-1].text
+    except InputError:
+        return None
 
 
 def _try_rewards(job: Job) -> None:
-    """Calls the rewards on one made-up group, whose completions are the row's answer."""
+    """Calls the rewards on one made-up group, whose completions are the row's reference."""
     split = job.eval if job.config.uses("sft") else job.train
     if split is None or not job.config.reward.functions:
         return
     row = split.usable_rows[0]
-    ids = job.student.tokenizer(str(split.rows[row].columns.get("answer", "")), add_special_tokens=False)["input_ids"]
+    reference = _reference(split.rows[row])
+    if reference is None:
+        print(f"\n{split.rows[row].origin} has no reference, so the rewards are tried on an empty completion.")
+    else:
+        print(f"\nThe rewards are tried on the reference in '{reference[0]}' ({split.rows[row].origin}).")
+    text = reference[1][-_LONGEST_REFERENCE:] if reference else ""
+    ids = job.student.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     ids.append(min(job.medium.format.stop_tokens, default=0))
     prompt = split.packed.prompt(row)
     group = [
@@ -70,7 +119,6 @@ def _try_rewards(job: Job) -> None:
         )
         for sample in range(job.config.rollout.samples)
     ]
+    split.rewards.check_available()
     verdict = split.rewards.judge([group])[0][0]
-    print(
-        f"\nThe completion {verdict.completion[-80:]!r} would get {verdict.rewards}, and the route '{verdict.route}'."
-    )
+    print(f"The completion {verdict.completion[-80:]!r} would get {verdict.rewards}, and the route '{verdict.route}'.")

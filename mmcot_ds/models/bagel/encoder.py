@@ -9,13 +9,15 @@ from PIL import Image
 from mmcot_ds.config.bagel import BagelConfig
 from mmcot_ds.config.data import DataConfig
 from mmcot_ds.config.schema import RolloutConfig
-from mmcot_ds.core.conversation import Conversation, Part, with_system
+from mmcot_ds.core.conversation import Conversation, Part, Segment, check_roles, with_system
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.layers.visual_inputs import Grid, Patches
 from mmcot_ds.media.image_processor import ImageProcessor
 from mmcot_ds.models.bagel.pixels import Resizer, Size
 from mmcot_ds.models.bagel.sequence_format import TOKENS, BagelFormat
 from mmcot_ds.models.encoder import Encoder
+from mmcot_ds.models.info import ModelInfo
+from mmcot_ds.models.tokenising import TextTokeniser, any_of, shielded
 
 
 class BagelImageProcessor(ImageProcessor):
@@ -55,15 +57,41 @@ def _texts_and_sizes(parts: Sequence[Part], image_texts: Iterator[str]) -> Itera
 class BagelEncoder(Encoder):
     """Gives each text its own `im_start` and `im_end`. The roles of turns are not marked."""
 
-    def __init__(self, tokenizer: Any, bagel: BagelFormat, config: DataConfig) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, model: ModelInfo, bagel: BagelFormat, config: DataConfig) -> None:
+        super().__init__()
+        if config.template_arguments:
+            raise InputError("data.template_arguments needs a chat template, which BAGEL doesn't use.")
+        self._tokenizer = model.tokenizer
+        self._turn_markers = any_of(TOKENS[:2])
+        self._tokeniser = TextTokeniser(model, TOKENS[:2])
         self._bagel = bagel
         self._system_prompt = config.system_prompt
 
-    def prompts(self, conversations: Sequence[Conversation]) -> list[list[int]]:
-        return [self._prompt(conversation) for conversation in conversations]
+    def prompts(self, conversations: Sequence[Conversation], token_limit: int) -> list[list[int] | None]:
+        return [
+            None if self._is_overlong(conversation, token_limit) else self._prompt(conversation)
+            for conversation in conversations
+        ]
 
-    def response(self, parts: Sequence[Part], origin: str, image_texts: Sequence[str]) -> list[int]:
+    def demonstration(self, conversation: Conversation, token_limit: int) -> list[Segment] | None:
+        if sum(turn.is_trained for turn in conversation.turns) > 1:
+            raise InputError(
+                f"{conversation.origin}: SFT of BAGEL trains on one assistant turn in a row, and this row has more. "
+                "Give it as several rows, each with a 'prompt' and a 'completion'."
+            )
+        if self._is_overlong(conversation, token_limit):
+            return None
+        prompt, turn, image_texts = self._split_off_last_turn(conversation)
+        return [
+            Segment(self._prompt(prompt), len(prompt.image_texts)),
+            Segment(self._response(turn.parts, conversation.origin, image_texts), len(image_texts)),
+        ]
+
+    def _is_overlong(self, conversation: Conversation, token_limit: int) -> bool:
+        return self._tokeniser.is_overlong("".join(turn.text for turn in conversation.turns), token_limit)
+
+    def _response(self, parts: Sequence[Part], origin: str, image_texts: Sequence[str]) -> list[int]:
+        """Returns the ids of an SFT target as the model would have sampled them, with the token that ends it."""
         bagel = self._bagel
         config = bagel.rollout
         if len(image_texts) > config.max_images:
@@ -98,6 +126,9 @@ class BagelEncoder(Encoder):
     def _prompt(self, conversation: Conversation) -> list[int]:
         tokens = self._bagel.tokens
         origin = conversation.origin
+        check_roles(conversation)
+        for name in conversation.template_arguments:
+            self.notes.add(origin, f"'{name}' has no effect, since BAGEL uses no chat template.")
         turns = with_system(conversation.turns, self._system_prompt)
         if turns[-1].role == "assistant":
             raise InputError(f"{origin}: the prompt ends with an assistant turn, which BAGEL can't continue.")
@@ -113,8 +144,9 @@ class BagelEncoder(Encoder):
 
     def _text(self, text: str, origin: str) -> list[int]:
         """Returns the ids of a text, followed by `im_end`."""
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        ids = self._tokeniser.encode([shielded(text, self._turn_markers)])[0].ids
         if reserved := set(self._bagel.tokens).intersection(ids):
             token = self._tokenizer.convert_ids_to_tokens(reserved.pop())
             raise InputError(f"{origin}: the text holds {token}, which only the trainer may put there.")
+        self._tokeniser.check_embedded(ids, origin)
         return [*ids, self._bagel.tokens.im_end]

@@ -109,7 +109,7 @@ class BagelSpec(ModelSpec):
         return None
 
     def encoder(self, info: ModelInfo, config: DataConfig) -> Encoder:
-        return BagelEncoder(info.tokenizer, _format_of(info), config)
+        return BagelEncoder(info, _format_of(info), config)
 
     def largest_parameter(self, info: ModelInfo) -> int:
         return max(super().largest_parameter(info), info.hidden_size * PATCH_GRID**2)

@@ -1,0 +1,29 @@
+"""Collects what the user should know about how rows were read, so that each remark is made once."""
+
+from typing import NamedTuple
+
+
+class Note(NamedTuple):
+    """A remark that applies to some rows."""
+
+    origin: str  # of the first of them
+    rows: int
+    remark: str
+
+    def __str__(self) -> str:
+        others = f" and {self.rows - 1} more" if self.rows > 1 else ""
+        return f"{self.origin}{others}: {self.remark}"
+
+
+class Notes:
+    """Counts the rows that each remark applies to."""
+
+    def __init__(self) -> None:
+        self.by_remark: dict[str, Note] = {}
+
+    def add(self, origin: str, remark: str) -> None:
+        note = self.by_remark.get(remark, Note(origin, 0, remark))
+        self.by_remark[remark] = note._replace(rows=note.rows + 1)
+
+    def lines(self) -> list[str]:
+        return [str(note) for note in self.by_remark.values()]
