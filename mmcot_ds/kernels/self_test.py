@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 # The last count is the size of the whole batch, and the others are the sizes of its parts. The counts for a GPU are
 # chosen to reach each of the matmul's tile shapes.
-ROW_COUNTS = {"cuda": (1, 100, 200, 400, 900, 1500), "cpu": (1, 35)}
+ROW_COUNTS = {"cuda": (1, 30, 100, 200, 400, 900, 1500), "cpu": (1, 35)}
 # The sequence is longer than two of attention's segments on a GPU, and longer than two of its key tiles on a CPU.
 SEQUENCE_LENGTH = {"cuda": 2200, "cpu": 150}
 

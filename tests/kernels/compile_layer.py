@@ -11,7 +11,7 @@ from mmcot_ds.kernels.cuda.device import Limits
 from mmcot_ds.kernels.cuda.gemm import tiles
 from mmcot_ds.kernels.linear import Linear
 
-H100 = Limits(processors=132, shared_bytes=232448)
+H100 = Limits(processors=132, shared_bytes=232448, generation=9)
 LORA_RANK = 16
 TRITON_RUN = triton.JITFunction.run
 

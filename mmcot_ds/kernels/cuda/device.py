@@ -12,14 +12,21 @@ class Limits(NamedTuple):
 
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the shared memory that one program may use
+    generation: int  # the major compute capability, which is 9 for Hopper
+
+    @property
+    def dependent_launch(self) -> bool:
+        """Whether a kernel can start before the one before it has finished."""
+        return self.generation >= 9
 
 
 @cache
 def limits(device: torch.device) -> Limits:
     if device.type == "cpu":  # The kernels then run in Triton's interpreter, which is fastest with few programs.
-        return Limits(processors=4, shared_bytes=2**20)
+        return Limits(processors=4, shared_bytes=2**20, generation=0)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Limits(processors=properties["multiprocessor_count"], shared_bytes=properties["max_shared_mem"])
+    generation, _ = torch.cuda.get_device_capability(device)
+    return Limits(properties["multiprocessor_count"], properties["max_shared_mem"], generation)
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

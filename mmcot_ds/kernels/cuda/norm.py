@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.device import ceil_div, limits
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
 
 BACKWARD_ROWS_PER_PROGRAM = 16
@@ -18,6 +19,7 @@ def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Each program normalises one whole row, so the order of summation depends only on the width."""
+    wait_for_inputs()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     mask = columns < WIDTH
@@ -76,7 +78,17 @@ class _RMSNorm(torch.autograd.Function):
         rows = x.numel() // width
         out = torch.empty_like(x)
         block, warps = _block_and_warps(width)
-        _rms_norm[(rows,)](x, aligned(weight), out, eps, WIDTH=width, BLOCK=block, num_warps=warps)
+        _rms_norm[(rows,)](
+            x,
+            aligned(weight),
+            out,
+            eps,
+            WIDTH=width,
+            BLOCK=block,
+            num_warps=warps,
+            launch_pdl=limits(x.device).dependent_launch,
+            enable_fp_fusion=True,
+        )
         return out
 
     @staticmethod
@@ -100,6 +112,7 @@ class _RMSNorm(torch.autograd.Function):
             BLOCK=block,
             ROWS=BACKWARD_ROWS_PER_PROGRAM,
             num_warps=warps,
+            enable_fp_fusion=True,
         )
         dweight = partial_dweights.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
         return dx, dweight, None

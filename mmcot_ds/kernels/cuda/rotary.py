@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcot_ds.kernels.cuda.device import limits
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
 
 
@@ -68,6 +70,7 @@ def _rotate(
     If `pool_rows` is given, `k_out` and `v_out` are the pools of the KV cache. The program then writes the token's
     rotated keys and its unchanged values to row `pool_rows[token]` of the pools.
     """
+    wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     pairs = tl.arange(0, BLOCK_HALF)[None, :]
     cosine = tl.load(cos + token * HALF + pairs, pairs < HALF)
@@ -115,6 +118,7 @@ def _launch(
         BLOCK_HEADS=triton.next_power_of_2(heads),
         BLOCK_KEY_HEADS=triton.next_power_of_2(key_heads),
         BLOCK_HALF=triton.next_power_of_2(dim // 2),
+        launch_pdl=limits(q.device).dependent_launch,
         enable_fp_fusion=False,
     )
 

@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div
-from mmcot_ds.kernels.cuda.flash.tiles import LOG2_E, Tiling, key_tile, load_rows, query_tile, store_rows
+from mmcot_ds.kernels.cuda.flash.tiles import (
+    LOG2_E,
+    Tiling,
+    first_query_row,
+    key_tile,
+    load_rows,
+    query_tile,
+    store_rows,
+)
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.layout import AttentionLayout
 
 
@@ -36,13 +45,15 @@ def _backward_queries(
 
     It also stores each row's sum of out * grad in `deltas`, which `_backward_keys` reads.
     """
+    wait_for_inputs()
     first_query = tl.load(query_starts + tl.program_id(1))
     query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
-    if tl.program_id(0) * BLOCK_ROWS >= query_count * HEADS_PER_KEY:
+    first_row = first_query_row(BLOCK_ROWS)
+    if first_row >= query_count * HEADS_PER_KEY:
         return
     table = tables + tl.load(table_starts + tl.program_id(1))
     index, mask, last_entry = query_tile(
-        last_visible, first_query, query_count, tl.program_id(0) * BLOCK_ROWS, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
+        last_visible, first_query, query_count, first_row, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
     )
     queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
     dout = load_rows(grad, index, mask, DIM, BLOCK_DIM)
@@ -88,6 +99,7 @@ def _backward_keys(
     The gradients are stored by table entry, because several sequences may share a row of the pool, and their programs
     would race for it. `_sum_entries` adds the entries afterwards.
     """
+    wait_for_inputs()
     first_query = tl.load(query_starts + tl.program_id(1))
     query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
 

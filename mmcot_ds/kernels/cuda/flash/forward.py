@@ -14,7 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
-from mmcot_ds.kernels.cuda.flash.tiles import LOG2_E, Tiling, key_tile, load_rows, query_tile, store_rows
+from mmcot_ds.kernels.cuda.flash.tiles import (
+    LOG2_E,
+    Tiling,
+    first_query_row,
+    key_tile,
+    load_rows,
+    query_tile,
+    store_rows,
+)
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.layout import AttentionLayout
 
 SEGMENT_KEYS = 1024
@@ -117,13 +126,15 @@ def _attend(
     Key tiles and segments are counted from the start of the table, and a key that a row does not attend to has a weight
     of exactly zero. So a row's bits do not depend on the other rows of its tile, or on the other sequences.
     """
+    wait_for_inputs()
     first_query = tl.load(query_starts + tl.program_id(1))
     query_count = tl.load(query_starts + tl.program_id(1) + 1) - first_query
     table = tables + tl.load(table_starts + tl.program_id(1))
-    if tl.program_id(0) * BLOCK_ROWS >= query_count * HEADS_PER_KEY:
+    first_row = first_query_row(BLOCK_ROWS)
+    if first_row >= query_count * HEADS_PER_KEY:
         return
     index, mask, last_entry = query_tile(
-        last_visible, first_query, query_count, tl.program_id(0) * BLOCK_ROWS, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
+        last_visible, first_query, query_count, first_row, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS
     )
     queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
     end = tl.max(last_entry) + 1
@@ -166,6 +177,7 @@ def _attend_segments(
     The programs of a sequence take its segments in turn. Every segment starts from a fresh state and is stored
     separately, so its bits do not depend on the number of programs, which follows the size of the batch.
     """
+    wait_for_inputs()
     token = tl.program_id(1)
     end = tl.load(last_visible + token) + 1
     table = tables + tl.load(table_starts + token)
@@ -200,6 +212,7 @@ def _merge_segments(
 
     It merges them in the same order and with the same function as `_attend`, and so gives the same bits.
     """
+    wait_for_inputs()
     index = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1) + tl.arange(0, 1)
     first_state = index * segments
     mask = tl.full((1,), True, tl.int1)
@@ -246,6 +259,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, layout: AttentionLayout) -> tuple[T
         BLOCK_DIM=tiling.block_dim,
         SEGMENT=SEGMENT_KEYS,
         num_warps=1,
+        launch_pdl=limits(q.device).dependent_launch,
         enable_fp_fusion=False,
     )
     return out, lse

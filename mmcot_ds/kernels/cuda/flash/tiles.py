@@ -23,6 +23,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
+def first_query_row(BLOCK_ROWS: tl.constexpr) -> tl.tensor:
+    """Returns the first row of this program's tile. Late queries have the most keys, so their tiles start first."""
+    return (tl.num_programs(0) - 1 - tl.program_id(0)) * BLOCK_ROWS
+
+
+@triton.jit
 def query_tile(
     last_visible: tl.tensor,
     first_query: tl.tensor,
@@ -137,5 +143,6 @@ class Tiling(NamedTuple):
             **constants,
             num_warps=4,
             num_stages=self.stages,
+            launch_pdl=limits(q.device).dependent_launch,
             enable_fp_fusion=False,
         )

@@ -85,7 +85,9 @@ def add_product(
     accumulator: tl.tensor,
     x_rows: tl.tensor,  # [BLOCK_M] pointers to the starts of rows of x
     weight_rows: tl.tensor,  # [BLOCK_N] pointers to the starts of rows of the weight
+    row_exists: tl.tensor,  # [BLOCK_M]
     k: int,
+    MASK_ROWS: tl.constexpr,  # whether to skip the loads of rows that do not exist
     EVEN_K: tl.constexpr,  # whether BLOCK_K divides k
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
@@ -95,10 +97,10 @@ def add_product(
     weight_pointers = weight_rows[None, :] + depth[:, None]
     for start in range(0, k, BLOCK_K):
         if EVEN_K:
-            x_tile = tl.load(x_pointers)
+            x_tile = tl.load(x_pointers, row_exists[:, None], 0.0) if MASK_ROWS else tl.load(x_pointers)
             weight_tile = tl.load(weight_pointers)
         else:
-            x_tile = tl.load(x_pointers, depth[None, :] < k - start, 0.0)
+            x_tile = tl.load(x_pointers, row_exists[:, None] & (depth[None, :] < k - start), 0.0)
             weight_tile = tl.load(weight_pointers, depth[:, None] < k - start, 0.0)
         accumulator = tl.dot(x_tile, weight_tile, accumulator, input_precision="ieee")
         x_pointers += BLOCK_K

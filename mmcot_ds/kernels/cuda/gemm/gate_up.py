@@ -10,6 +10,7 @@ from mmcot_ds.kernels.cuda.activation import silu_and_mul
 from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
 
 
@@ -31,6 +32,7 @@ def _matmul_swiglu(
     scale: float,
     RANK: tl.constexpr,
     ALIGNED_ROWS: tl.constexpr,  # whether every row of the weights starts at a multiple of 16 bytes
+    MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -42,6 +44,7 @@ def _matmul_swiglu(
     products sum over all of k in order and are rounded before SwiGLU. So the bits are those of two plain matmuls and
     the SwiGLU kernel, whatever m and the tile shape are.
     """
+    wait_for_inputs()
     rows, column_tile = locate_tile(m, BLOCK_M)
     lanes = tl.arange(0, BLOCK_N)  # Even lanes compute the gate projection, and odd lanes the up projection.
     x_rows = (rows % m).to(tl.int64)
@@ -54,7 +57,7 @@ def _matmul_swiglu(
     weight_pointers = tl.where(lanes % 2 == 0, gate_weight + row_starts, up_weight + row_starts)
     if ALIGNED_ROWS:  # Triton 3.8 and later lose track of the alignment of pointers that are selected lane by lane.
         weight_pointers = tl.multiple_of(weight_pointers, 16)
-    accumulator = add_product(accumulator, x + x_rows * k, weight_pointers, k, EVEN_K, BLOCK_K)
+    accumulator = add_product(accumulator, x + x_rows * k, weight_pointers, rows < m, k, MASK_ROWS, EVEN_K, BLOCK_K)
 
     rounded = accumulator.to(out.dtype.element_ty)
     gate, up = tl.split(tl.reshape(rounded, (BLOCK_M, BLOCK_N // 2, 2)))
@@ -97,11 +100,6 @@ def matmul_swiglu(
         lora.scale,
         RANK=lora.rank,
         ALIGNED_ROWS=k * x.element_size() % 16 == 0,
-        EVEN_K=k % tile.depth == 0,
-        BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns,
-        BLOCK_K=tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.launch_options(k, x.device),
     )
     return out, gate_out, up_out

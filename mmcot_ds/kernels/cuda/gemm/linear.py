@@ -10,6 +10,7 @@ from torch import Tensor
 from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
+from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ def _linear_tile(
     k: int,
     scale: float,
     RANK: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -42,7 +44,9 @@ def _linear_tile(
     if RANK:
         all_columns = tl.full(columns.shape, True, tl.int1)
         accumulator = add_lora(accumulator, xa, b, x_rows, weight_rows, all_columns, RANK) * scale
-    accumulator = add_product(accumulator, x + x_rows * k, weight + weight_rows * k, k, EVEN_K, BLOCK_K)
+    accumulator = add_product(
+        accumulator, x + x_rows * k, weight + weight_rows * k, rows < m, k, MASK_ROWS, EVEN_K, BLOCK_K
+    )
     if bias is not None:
         accumulator += tl.load(bias + columns % n).to(tl.float32)[None, :]
     # The result is rounded before the residual is added, as it would be if another kernel added the residual.
@@ -68,6 +72,7 @@ def _matmul(
     b: tl.tensor,  # [n, RANK], or None
     scale: float,
     RANK: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -77,9 +82,10 @@ def _matmul(
 
     The program sums over all of k in order, so an output's bits depend neither on m nor on the tile shape.
     """
+    wait_for_inputs()
     rows, column_tile = locate_tile(m, BLOCK_M)
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    _linear_tile(x, weight, bias, xa, b, residual, out, rows, columns, m, n, k, scale, RANK, EVEN_K, BLOCK_K)
+    _linear_tile(x, weight, bias, xa, b, residual, out, rows, columns, m, n, k, scale, RANK, MASK_ROWS, EVEN_K, BLOCK_K)
 
 
 def matmul(
@@ -105,12 +111,7 @@ def matmul(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
-        EVEN_K=k % tile.depth == 0,
-        BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns,
-        BLOCK_K=tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.launch_options(k, x.device),
     )
     return out
 
@@ -144,6 +145,7 @@ def _matmul_several(
     v_b: tl.tensor,
     scale: float,
     RANK: tl.constexpr,
+    MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -154,6 +156,7 @@ def _matmul_several(
     The column tiles of q come first, then those of k, then those of v. Once a program has selected its layer's tensors,
     it does what `_matmul` does, and so gives the same bits.
     """
+    wait_for_inputs()
     rows, column_tile = locate_tile(m, BLOCK_M)
     q_tiles = tl.cdiv(q_width, BLOCK_N)
     kv_tiles = tl.cdiv(kv_width, BLOCK_N)
@@ -167,7 +170,7 @@ def _matmul_several(
     xa = _select(is_q, is_q_or_k, q_xa, k_xa, v_xa) if RANK else None
     b = _select(is_q, is_q_or_k, q_b, k_b, v_b) if RANK else None
     bias = None if q_bias is None else _select(is_q, is_q_or_k, q_bias, k_bias, v_bias)
-    _linear_tile(x, weight, bias, xa, b, None, out, rows, columns, m, n, k, scale, RANK, EVEN_K, BLOCK_K)
+    _linear_tile(x, weight, bias, xa, b, None, out, rows, columns, m, n, k, scale, RANK, MASK_ROWS, EVEN_K, BLOCK_K)
 
 
 def matmul_several(
@@ -197,12 +200,7 @@ def matmul_several(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
-        EVEN_K=k % tile.depth == 0,
-        BLOCK_M=tile.rows,
-        BLOCK_N=tile.columns,
-        BLOCK_K=tile.depth,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        **tile.launch_options(k, x.device),
     )
     return outs
 

@@ -1,14 +1,14 @@
 """Chooses the tile shape of a matrix product from its size.
 
-The tile affects the speed and none of the bits. The shapes were tuned on an H100.
+The tile affects the speed and none of the bits. The shapes were tuned on Hopper GPUs.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from mmcot_ds.kernels.cuda.device import ceil_div, limits
+from mmcot_ds.kernels.cuda.device import Limits, ceil_div, limits
 
 LORA_TILE_DEPTH = 32  # An adapter's product has tiles of this depth, which also take shared memory.
 
@@ -21,6 +21,24 @@ class Tile(NamedTuple):
     depth: int  # BLOCK_K
     warps: int
     stages: int
+    # Rows past the end of x wrap around to its start. With very few rows, all of a tile's loads would then contend for
+    # the same memory, so such a tile masks them instead. The mask would slow a full tile down.
+    masks_rows: bool = False
+
+    def launch_options(self, k: int, device: torch.device) -> dict[str, Any]:
+        """Returns the keyword arguments that every matmul kernel is launched with, for an inner dimension of `k`."""
+        return {
+            "MASK_ROWS": self.masks_rows,
+            "EVEN_K": k % self.depth == 0,
+            "BLOCK_M": self.rows,
+            "BLOCK_N": self.columns,
+            "BLOCK_K": self.depth,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "launch_pdl": limits(device).dependent_launch,
+            # This changes rounding, and Triton's default for it differs between versions.
+            "enable_fp_fusion": True,
+        }
 
 
 # A small product is fastest in the smallest tiles that fit in one wave, with at most one program on each processor.
@@ -28,12 +46,19 @@ _ONE_WAVE_TILES = (
     Tile(rows=64, columns=16, depth=128, warps=4, stages=8),
     Tile(rows=64, columns=32, depth=128, warps=4, stages=8),
     Tile(rows=64, columns=64, depth=128, warps=4, stages=6),
-    Tile(rows=64, columns=128, depth=128, warps=4, stages=4),
+    Tile(rows=64, columns=128, depth=64, warps=4, stages=8),
     Tile(rows=128, columns=128, depth=64, warps=4, stages=5),
 )
 # A larger product uses tiles that leave enough shared memory for several programs on each processor.
 _FEW_ROWS_TILE = Tile(rows=64, columns=64, depth=64, warps=4, stages=4)
 _MANY_ROWS_TILE = Tile(rows=128, columns=128, depth=64, warps=4, stages=3)
+
+# Tiles of 16 rows use another matrix instruction. They are only for Hopper, where that is known to give the same bits.
+_SHORT_ONE_WAVE_TILES = (
+    Tile(rows=16, columns=32, depth=256, warps=4, stages=6, masks_rows=True),
+    Tile(rows=16, columns=64, depth=256, warps=4, stages=4, masks_rows=True),
+)
+_SHORT_TILE = Tile(rows=16, columns=64, depth=128, warps=4, stages=4, masks_rows=True)
 
 _FLOAT32_FEW_ROWS_TILE = Tile(rows=32, columns=32, depth=32, warps=4, stages=3)
 _FLOAT32_MANY_ROWS_TILE = Tile(rows=64, columns=64, depth=32, warps=4, stages=3)
@@ -44,15 +69,22 @@ def choose_tile(rows: int, columns: int, dtype: torch.dtype, device: torch.devic
     """Returns the tile for a result of [rows, columns], with no more stages than fit in the device's shared memory."""
     if dtype == torch.float32:
         return _FLOAT32_FEW_ROWS_TILE if rows <= 128 else _FLOAT32_MANY_ROWS_TILE
-    processors, shared_bytes = limits(device)
-    tile = _fastest_tile(rows, columns, processors)
-    depth_that_fits = shared_bytes // ((tile.rows + tile.columns) * dtype.itemsize)
+    tile = _fastest_tile(rows, columns, limits(device))
+    depth_that_fits = limits(device).shared_bytes // ((tile.rows + tile.columns) * dtype.itemsize)
     stages_that_fit = (depth_that_fits - LORA_TILE_DEPTH) // tile.depth
-    return tile._replace(stages=min(tile.stages, stages_that_fit))
+    return tile._replace(stages=min(tile.stages, stages_that_fit), masks_rows=tile.masks_rows or rows <= 16)
 
 
-def _fastest_tile(rows: int, columns: int, processors: int) -> Tile:
-    for tile in _ONE_WAVE_TILES:
-        if ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) <= processors:
+def _fastest_tile(rows: int, columns: int, gpu: Limits) -> Tile:
+    is_hopper = gpu.generation == 9
+    one_wave_tiles: tuple[Tile, ...] = _ONE_WAVE_TILES
+    larger_tile = _FEW_ROWS_TILE if rows <= 64 else _MANY_ROWS_TILE
+    if is_hopper and rows <= 16:
+        one_wave_tiles = _SHORT_ONE_WAVE_TILES
+        larger_tile = _SHORT_TILE
+    elif is_hopper and rows <= 32:
+        one_wave_tiles = _SHORT_ONE_WAVE_TILES + _ONE_WAVE_TILES
+    for tile in one_wave_tiles:
+        if ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) <= gpu.processors:
             return tile
-    return _FEW_ROWS_TILE if rows <= 64 else _MANY_ROWS_TILE
+    return larger_tile
