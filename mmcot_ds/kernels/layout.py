@@ -50,16 +50,16 @@ class AttentionLayout:
         )
 
     @classmethod
-    def full(cls, length: int, device: torch.device) -> "AttentionLayout":
-        """Returns the layout of one sequence in which every query attends to every key."""
-        table = torch.arange(length, dtype=torch.int32, device=device)
-        query_starts = torch.arange(2, dtype=torch.int32, device=device) * length
+    def full(cls, lengths: Sequence[int], device: torch.device) -> "AttentionLayout":
+        """Returns the layout of consecutive sequences, in each of which every query attends to every key."""
+        counts = torch.tensor(lengths)
+        query_starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
         return cls(
             query_starts=query_starts,
-            table_starts=query_starts[:1],
-            tables=table,
-            last_visible=torch.full_like(table, length - 1),
-            max_queries=length,
-            max_keys=length,
+            table_starts=query_starts[:-1],
+            tables=torch.arange(sum(lengths), dtype=torch.int32, device=device),
+            last_visible=(counts - 1).repeat_interleave(counts).to(device, torch.int32),
+            max_queries=max(lengths),
+            max_keys=max(lengths),
             derived={},
         )

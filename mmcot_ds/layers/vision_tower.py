@@ -1,28 +1,27 @@
 """Runs a transformers vision tower on one image or tile at a time, so that no other image can change its bits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from mmcot_ds.kernels import ops
-from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.memory import aligned
 from mmcot_ds.kernels.third_party import deterministic_library_kernels
 from mmcot_ds.layers import decoder
+from mmcot_ds.layers.vision_attention import install_attention
 from mmcot_ds.layers.visual_inputs import InputImage, Patches
 
 # A stage calls one module of a tower. It gets the module's forward, the values of one image or tile, and their grid.
 # The last stage returns [1, tokens, hidden] for a tile, and [tokens, levels, hidden] for values with a grid.
 Stage = Callable[[Callable[..., Any], Tensor, Tensor | None], Tensor]
 
-_ATTENTION_NAME = "mmcot_ds"
+_PREPARING_THREADS = 8
 _CACHED_BYTES = 2**30  # of a frozen tower's features, on the CPU
 
 
@@ -36,9 +35,6 @@ class VisionTower:
         dtype: torch.dtype,
         activation_checkpointing: bool,
     ) -> None:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(_ATTENTION_NAME, _attention)
         self._stages = stages
         self._dummy = dummy
         self._dtype = dtype
@@ -47,10 +43,7 @@ class VisionTower:
         self._cache = _FeatureCache(_CACHED_BYTES, lambda features: min(features.nbytes, _CACHED_BYTES))
         for module, _ in stages:
             decoder.install(module, _run_stage)
-            for part in module.modules():
-                config = getattr(part, "config", None)
-                if config is not None:
-                    config._attn_implementation = _ATTENTION_NAME
+            install_attention(module)
 
     @property
     def units(self) -> list[nn.Module]:
@@ -60,19 +53,22 @@ class VisionTower:
     def __call__(self, images: Sequence[InputImage], device: torch.device) -> tuple[Tensor, ...]:
         """Returns the images' features [tokens, hidden] at each level, or no levels if there is nothing to compute."""
         if not self._is_trained:
-            features = [self._frozen_features(image, device) for image in images]
-            return torch.cat(features).unbind(1) if features else ()
+            return self._frozen_features(images, device).unbind(1) if images else ()
         if images:
-            return self._compute([part for image in images for part in image.patches()], device).unbind(1)
+            return self._compute([part for patches in _prepared(images) for part in patches], device).unbind(1)
         if torch.is_grad_enabled():  # Other ranks may have images, and every rank must enter every sharded unit.
             return self._compute([self._dummy], device)[:0].unbind(1)
         return ()
 
-    def _frozen_features(self, image: InputImage, device: torch.device) -> Tensor:
-        """The rollout, training and a teacher that shares the tower all ask for the same image, so it is cached."""
-        if image.key not in self._cache:
-            self._cache[image.key] = self._compute(image.patches(), device).cpu()
-        return self._cache[image.key].to(device)
+    def _frozen_features(self, images: Sequence[InputImage], device: torch.device) -> Tensor:
+        """The rollout, training and a teacher that shares the tower all ask for the same images, so they are cached."""
+        features = {image.key: self._cache[image.key].to(device) for image in images if image.key in self._cache}
+        new_images = {image.key: image for image in images if image.key not in features}
+        for key, patches in zip(new_images, _prepared(list(new_images.values())), strict=True):
+            features[key] = self._compute(patches, device)
+        for key in new_images:  # This waits for the device, so it comes after all images have been started.
+            self._cache[key] = features[key].cpu()
+        return torch.cat([features[image.key] for image in images])
 
     def _compute(self, patches: Sequence[Patches], device: torch.device) -> Tensor:
         x = torch.cat([part.values for part in patches]).to(device, self._dtype)
@@ -83,6 +79,12 @@ class VisionTower:
             forward = module if self._is_trained else module.forward
             x = forward(x, _StageCall(stage, lengths, grids, self._activation_checkpointing))
         return x.flatten(0, 1)[:, None] if patches[0].grid is None else x
+
+
+def _prepared(images: Sequence[InputImage]) -> Iterator[list[Patches]]:
+    """Yields each image's patches. Other threads decode and resize the later images while the tower runs."""
+    with ThreadPoolExecutor(_PREPARING_THREADS) as threads:
+        yield from threads.map(lambda image: image.patches(), images)
 
 
 class _FeatureCache(LRUCache[str, Tensor]):
@@ -127,12 +129,3 @@ def _run_stage(module: nn.Module, x: Tensor, call: _StageCall) -> Tensor:
     if call.activation_checkpointing and weights and torch.is_grad_enabled():
         return torch.cat([checkpoint(run, *pair, use_reentrant=False, preserve_rng_state=False) for pair in inputs])
     return torch.cat([run(*pair) for pair in inputs])
-
-
-def _attention(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
-    """Lets every patch attend to every other. It maps [1, heads, patches, dim] to [1, patches, heads, dim]."""
-    if not q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous(), None
-    # On a GPU, the backward pass of torch's attention adds in no fixed order, so we use our own kernel.
-    layout = AttentionLayout.full(q.shape[2], q.device)
-    return ops.attention(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), layout)[None], None

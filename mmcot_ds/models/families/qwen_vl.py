@@ -24,9 +24,20 @@ class _GridProcessor(TransformersImageProcessor):
         return self._delimited_marker
 
     def expand(self, image: Image.Image) -> tuple[str, Grid]:
-        (patches,) = self.patches(image)
-        assert patches.grid is not None
-        _, rows, columns = (patches.grid[0] // self.processor.merge_size).tolist()
+        """The grid follows from the image's size, so its pixels need not be resized and cut into patches yet."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        processor = self.processor
+        token_side = processor.patch_size * processor.merge_size
+        height, width = image.height, image.width
+        if processor.do_resize:
+            height, width = smart_resize(
+                height, width, token_side, processor.size["shortest_edge"], processor.size["longest_edge"]
+            )
+        elif height % token_side or width % token_side:
+            raise ValueError(f"it doesn't resize images, so each side must be a multiple of {token_side} pixels")
+        rows = height // token_side
+        columns = width // token_side
         return self.marker * (rows * columns), (rows, columns)
 
     def patches(self, image: Image.Image) -> list[Patches]:

@@ -1,0 +1,51 @@
+"""The attention of transformers' vision towers, with bits that repeat in the backward pass too."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.layout import AttentionLayout
+
+# A tower hands all windows of an image to one call, with their boundaries, only if this name contains "flash".
+# Otherwise it makes a call for each window and block, which for Qwen2.5-VL is thousands for one image.
+_NAME = "mmcot_ds_flash"
+
+# The blocks of a tower pass the same tensor of boundaries. Reading it waits for the device, so that is done once.
+_layouts = WeakIdKeyDictionary()
+
+
+def install_attention(tower: nn.Module) -> None:
+    """Makes every part of a tower use the attention of this module."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_NAME, _attention)
+    for part in tower.modules():
+        config = getattr(part, "config", None)
+        if config is not None:
+            config._attn_implementation = _NAME
+
+
+def _attention(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, cu_seq_lens_q: Tensor | None = None, **__: Any
+) -> tuple[Tensor, None]:
+    """Lets each patch attend to its whole window, and maps [1, heads, patches, dim] to [1, patches, heads, dim].
+
+    `cu_seq_lens_q` has the boundaries of the windows. Without it, all patches are in one.
+    """
+    if not ops.fuses(q):
+        lengths = [q.shape[2]] if cu_seq_lens_q is None else cu_seq_lens_q.diff().tolist()
+        windows = zip(*(x.split(lengths, dim=2) for x in (q, k, v)), strict=True)
+        return torch.cat([F.scaled_dot_product_attention(*window).transpose(1, 2) for window in windows], dim=1), None
+    # On a GPU, the backward pass of torch's attention adds in no fixed order, so we use our own kernel.
+    layout = AttentionLayout.full([q.shape[2]], q.device) if cu_seq_lens_q is None else _layout_of(cu_seq_lens_q)
+    return ops.attention(q[0].transpose(0, 1), k[0].transpose(0, 1), v[0].transpose(0, 1), layout)[None], None
+
+
+def _layout_of(boundaries: Tensor) -> AttentionLayout:
+    if boundaries not in _layouts:
+        _layouts[boundaries] = AttentionLayout.full(boundaries.diff().tolist(), boundaries.device)
+    return _layouts[boundaries]
