@@ -9,7 +9,7 @@ from mmcot_ds.rewards.builtin.wording import HEDGE, WINDOW, window_before, witho
 # "A" and "I" are also English words, and lower-case letters are often variables. Those letters name an option only
 # if no word follows, or a word that could not follow an article or a pronoun.
 _LETTER = (
-    r"(?<![A-Za-z\d'\\])(?P<letter>[A-Ja-j])(?![A-Za-z\d'\u2019+^_=(]|\.[a-z]|-[a-z])"
+    r"(?<![A-Za-z\d'\\])(?P<letter>[A-Ja-j])(?![A-Za-z\d+^_=]|['\u2019.-][a-z]|(?<=[a-j])\()"
     r"(?!(?<=[AIa-j]) (?!(?:because|since|as|is|or|and|but|which|not|seems|[b-j])\b)[a-z])"
 )
 _CAPITAL = rf"(?=[A-J]){_LETTER}"
@@ -25,11 +25,11 @@ _UNMARKED_CHOICES = [
         # The letter is the text's conclusion, as in "So it must be C."
         rf"(?i:\b(?:so|thus|therefore|hence),?(?: [^\n.]{{0,40}}?\b(?:is|be))?) {_OPTION}{_CAPITAL}[.)]{{0,2}}\Z",
         # The letter is the whole text or opens it, as in "b" or "D. Paris".
-        rf"\A{_OPTION}{_LETTER}(?:[.)\]]{{0,3}}\Z|[.):]\s)",
+        rf"\A{_OPTION}{_LETTER}(?:[.)\]]{{0,3}}\Z|[.):]\s|[.、](?=[^\W\d]{{2}}))",
         # The letter is alone on a line.
         rf"^[ ]{{0,8}}{_OPTION}{_CAPITAL}[ .)\]]{{0,8}}$",
         # A sentence chooses the letter.
-        rf"(?i:\b(?:answer|choose|select|pick|go with)):?[ ]{{1,3}}{_OPTION}{_LETTER}",
+        rf"(?i:\b(?:answer|choose|select|pick|say|go with|choice(?=:)))(?::| -)?[ ]{{1,3}}{_OPTION}{_LETTER}",
         rf"{_CAPITAL}[)\]]? is (?:the )?(?:correct|right|best|answer)\b",
         # The letter is in parentheses.
         rf"\({_CAPITAL}\)",
@@ -38,6 +38,7 @@ _UNMARKED_CHOICES = [
     )
 ]
 
+# These patterns find another letter that is listed beside a chosen one.
 _JOINER = rf"(?:(?i:{HEDGE})|\band\b|[,;/&|+、和])"
 _JOINED_TO_NEXT = re.compile(rf"(?:[ .)\]]{{0,3}}\(?{_JOINER}){{1,3}}\s{{0,3}}{_OPTION}{_LETTER}")
 _JOINED_TO_PREVIOUS = re.compile(rf"{_LETTER}(?:[ .)\]]{{0,3}}\(?{_JOINER}){{1,3}}\s{{0,3}}{_OPTION}\Z")

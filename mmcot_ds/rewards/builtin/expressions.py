@@ -31,14 +31,18 @@ _DELIMITER = re.compile(r"(?<!\\)\\[()\[\]]|\\?\$|\*\*(?![\d(])|(?<![\w)])\*\*|`
 _TEXT = r"\\(?:text[a-z]{0,6}|mathrm|mbox) ?\{[^{}]*\}"
 _NAME = re.compile(rf"{_TEXT}|\\(?:begin|end|operatorname)\{{[^{{}}]*\}}")
 _FUNCTION = r"(?:sqrt|sin|cos|tan|log|exp)"
+# A run of letters is a word, unless it is a command, a function or a product of variables, as in "xyz + 1".
 _PROSE_WORD = re.compile(
     rf"(?<![\\a-z])(?!{_FUNCTION}\b|and\b)"
-    rf"(?:(?<![\d{{+^])(?<!\+ )[a-z]{{3,}}(?![a-z]| ?[+^])|(?:is|so|be|of|to|it|in|we|at|on)\b)",
+    rf"(?:(?<![\d{{+^])(?<!\+ )[a-z]{{3,}}(?![a-z]| ?[+^])|(?:is|so|be|of|to|it|in|we|at|on)\b)"
+    r"|[\u0400-\u04ff\u3040-\u9fff\uac00-\ud7af]",  # Cyrillic, Japanese, Chinese and Korean
     re.IGNORECASE,
 )
 _END_OF_STRETCH = re.compile(rf"{_PROSE_WORD.pattern}|\band\b|\n|[.:] ", re.IGNORECASE)
 _OPERATOR = re.compile(r"[\w)}] ?[-+*/^] ?[\w(\\{]|\\(?!boxed)[a-z]|[√π]|\(.{1,30},")
-_UNITS = re.compile(rf"(?:[\s$€£¥./]|°[CF]?|(?<![A-Za-z])(?:{SHORT_UNIT}|(?<=[ /])(?!{_FUNCTION}\b)[A-Za-z]{{3,}})\b)*")
+_UNITS = re.compile(
+    rf"(?:[\s$€£¥./]|°(?: ?[CF])?|(?<![A-Za-z])(?:{SHORT_UNIT}|(?<=[ /])(?!{_FUNCTION}\b)[A-Za-z]{{3,}})\b)*"
+)
 _TRAILING_UNIT = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi))(?: |\\[ ,;]|~){{0,3}}{_TEXT}(?:\^\{{?\d\}}?)?\Z"
     rf"|(?<=[\d}}]) {SHORT_UNIT}(?:\^\d)?\Z"
@@ -157,7 +161,7 @@ def _plain_number(text: str) -> Number | None:
     if len(numerals) != 1:
         return None
     numeral = numerals[0]
-    if text[: numeral.start()].strip(" \n$€£¥") or not _UNITS.fullmatch(text, numeral.end()):
+    if text[: numeral.start()].strip(" \n$€£¥≈") or not _UNITS.fullmatch(text, numeral.end()):
         return None
     return value_of(numeral)
 

@@ -19,7 +19,7 @@ _MARK = re.compile(
         (?: \b(?:final[ ])?answers? | \b(?:correct|right|best|final)[ ](?:option|choice|letter) )
         (?: (?:[ ](?:to|for)[ ][^\n.:]{1,60}?)? [*_]{0,3} [ ](?:is|are|(?:would|should|must|will)[ ]be)\b
           | (?P<label> [*_"'}]{0,3} [ ]? (?:[:=\uff1a]|(?=\n)) ) )
-        | 答案[是为:\uff1a] | 故选 | \\boxed(?=[ ])
+        | 答案[是为:\uff1a] | 选(?=[ :\uff1a]?[A-J]) | \\boxed(?=[ ])
       )
     | (?P<correction>
         \b(?:wait|actually|oops|sorry|no(?=[,.!]))\b (?:(?!answer)[^\n\d]){0,40}?
@@ -30,6 +30,7 @@ _MARK = re.compile(
 )
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # The first alternative passes over escaped braces.
 
+# This is what may stand between a mark and its content.
 _LEAD_IN = re.compile(
     r"(?:[\s:\uff1a,\"'`]|\*\*|>[ ]|\b(?:therefore|thus|then|actually|clearly|simply|indeed|either|equal to)\b)*"
 )
@@ -38,11 +39,20 @@ _LEAD_IN = re.compile(
 _SENTENCE_END = re.compile(
     r"\n|。|\"?, \"\w{1,40}\":|\"\}|(?:\?|!(?! [-+*/=\\\d])|(?<!\b[A-J])\.)(?=[*\"']{0,3}(?:\s|\Z))"
 )
+# After these words, "answer is" does not state the reply's own answer.
 _SUPPOSITION = re.compile(
-    r"\b(?:(?:if|whether|suppose|assume|assuming)(?: that)? the(?: \w+)?|this|that|wrong|incorrect) \Z", re.IGNORECASE
+    r"\b(?:(?:if|whether|suppose|assume|assuming)(?: that)? the(?: \w+)?"
+    r"|(?:find|work out|calculate|compute|determine|check|verify) the|this|that|other|wrong|incorrect) \Z",
+    re.IGNORECASE,
 )
 _RETRACTION = re.compile(r"\b(?:wait|actually|oops|mistake|wrong|incorrect|correction|final answer)\b", re.IGNORECASE)
-_NUMBERED_HEADING = re.compile(r"\W{0,4}(?:(?:step|case|part) \d|\d{1,2}[.)] \W{0,3}[a-z]{2})", re.IGNORECASE)
+# These words take back an answer that was only stated in words.
+_FRESH_START = re.compile(
+    r"\b(?:re-?(?:compute|calculate)|try again|start over|I made (?:a mistake|an error)"
+    r"|that(?:'s| is) (?:wrong|incorrect|not right))\b",
+    re.IGNORECASE,
+)
+_HEADING = re.compile(r"\W{0,4}(?:(?:\d{1,2}|[a-z])[.)] \W{0,3})?(?<!\\)(?!option|choice)[a-z]{2}", re.IGNORECASE)
 _ALTERNATIVE = re.compile(rf"(?:\\[)\]]|[^\w\\]){{0,10}}{HEDGE}", re.IGNORECASE)
 _TRAILING_OR = re.compile(r"\bor\W{0,8}\Z")
 
@@ -101,9 +111,10 @@ def _tags(reply: str) -> Iterator[Mark]:
 def _untagged_answers(text: str, is_answer: Callable[[Mark], bool]) -> list[str]:
     marks: list[Mark] = []
     for mark in filter(is_answer, _marks(text)):
-        if not marks or _replaces(text, mark, marks[-1]):
+        is_first_mark = not marks and mark.kind != "correction"
+        if is_first_mark or (marks and _replaces(text, mark, marks[-1])):
             marks.append(mark)
-    if not marks:
+    if not marks or (not marks[-1].is_explicit and _FRESH_START.search(text, marks[-1].end)):
         return []
     answers = [mark.content for mark in _last_run(text, marks)]
     answers += _alternative(text, marks[-1].end, is_answer)
@@ -163,7 +174,7 @@ def _marks(text: str) -> Iterator[Mark]:
         else:
             mark = _after_phrase(text, opener, limit, last_equals_sign)
         if mark is not None and mark.kind != "box" and following and mark.end == limit:
-            mark = _before_other_mark(mark, is_box=bool(following["box"]))
+            mark = _before_other_mark(mark, following)
         if mark is not None and mark.content.strip(" \n.{}$*"):
             yield mark
 
@@ -184,9 +195,8 @@ def _after_hashes(text: str, opener: re.Match[str], limit: int) -> Mark | None:
     """Returns what "####" marks, or None where it is a Markdown heading, as in "#### Step 2: Add the costs"."""
     start, end = _sentence(text, opener.end(), limit)
     content = text[start:end]
-    starts_with_word = re.match(r"\W{0,4}(?!option|choice)[a-z]{3}", content.replace("\\", "0"), re.IGNORECASE)
     is_followed = limit < len(text) or "\n" in text[end:].rstrip()
-    if _NUMBERED_HEADING.match(text, start) or (starts_with_word and is_followed):
+    if is_followed and _HEADING.match(text, start):
         return None
     return Mark(kind="hashes", content=content, start=opener.start(), end=end)
 
@@ -199,7 +209,7 @@ def _after_phrase(text: str, opener: re.Match[str], limit: int, last_equals_sign
         return None
     if opener["label"] is not None:
         # "Answer:" often heads a whole worked solution, which begins with a list or with its first calculation.
-        starts_list = content == "1" and re.search(r"\n[ ]{0,8}2\. ", text[end:limit]) is not None
+        starts_list = re.match(r"1[.)] ", text[start:limit]) and re.search(r"\n[ ]{0,8}2[.)] ", text[end:limit])
         is_working = re.search(r"\d\W{0,3}=", content) or (re.match(r"\W?\d", content) and count_words(content) > 3)
         starts_working = is_working and last_equals_sign > end
         if starts_list or starts_working:
@@ -208,11 +218,11 @@ def _after_phrase(text: str, opener: re.Match[str], limit: int, last_equals_sign
     return Mark(kind=kind, content=content, start=opener.start(), end=end)
 
 
-def _before_other_mark(mark: Mark, is_box: bool) -> Mark | None:
-    """Returns a sentence that runs into the next mark without its final "or", or None if it only leads up to words."""
+def _before_other_mark(mark: Mark, following: re.Match[str]) -> Mark | None:
+    """Returns a sentence that runs into the next mark, less a final "or", or None if it only introduces that mark."""
     trailing_or = _TRAILING_OR.search(mark.content)
     if trailing_or is None:
-        return mark if is_box else None
+        return mark if following["box"] or following["correction"] else None
     content = mark.content[: trailing_or.start()]
     return Mark(kind=mark.kind, content=content, start=mark.start, end=mark.end - len(trailing_or[0]))
 

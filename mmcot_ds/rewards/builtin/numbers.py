@@ -15,6 +15,7 @@ from mmcot_ds.rewards.builtin.wording import HEDGE, WINDOW, count_words, is_conn
 SHORT_UNIT = r"(?:[cdkmn]?m|[km]?[gl]|m?s|hr?|ft|in|yd|mi|lb|oz|sq|cc|[ap]m|st|nd|rd|th)"
 _FUNCTION = r"(?:\\(?:frac|binom|pm|infty)|(?<![a-z])\\?(?:sqrt|pi|log|ln|exp|sin|cos|tan)(?![a-z])|[√∛π±∞^])"
 
+# These patterns tell that a number is only a part of a value.
 _FORMULA_BEFORE = re.compile(rf"(?:{_FUNCTION}[ {{(\[/-]{{0,3}}|\}}\{{)\Z")
 _FORMULA_AFTER = re.compile(rf"[ )*/]{{0,3}}{_FUNCTION}|\}}\{{")
 _TIME_OR_RATIO = re.compile(r"(?<=\d:)\d\d?(?!\d)")
@@ -22,15 +23,18 @@ _ALGEBRA = re.compile(
     rf"{_FUNCTION}|[<>≤≥≠]|\\[lgn]eq?\b|\d!|\w ?[+*] ?\w|(?<![A-Za-z'])[xyz](?![A-Za-z-])"
     rf"|\d(?!{SHORT_UNIT}\b|k\b)[a-z]{{1,2}}\b|\b[a-z] ?[-/] ?\d|\d ?[-/] ?(?!{SHORT_UNIT}\b)[a-z]\b"
 )
+
 _NEGATION = re.compile(r"(?:\bnot|n't|\brather than|\binstead of)(?: be)? [$€£¥]?\Z")
+# A gap is the text between two neighbouring numbers. This one is " dollars, or maybe x = ", or a part of that.
 _HEDGE_GAP = re.compile(
-    rf"(?P<unit>(?: ?[a-z°]{{1,20}}){{0,1}}(?: [a-z]{{1,20}})??)\W{{0,6}}{HEDGE}\W{{0,6}}(?:[a-z] ?=\W{{0,3}})?",
+    rf"(?: ?[a-z°]{{1,20}})?(?: [a-z]{{1,20}})?\W{{0,6}}{HEDGE}\W{{0,6}}(?:[a-z] ?=\W{{0,3}})?",
     re.IGNORECASE,
 )
 _RESTATING_GAP = re.compile(r"(?:[\s$,(=≈]|or|about|approximately|roughly){1,30}")
 _RANGE_GAP = re.compile(r" ?[a-z]{0,20} (?:and|to) [$€£¥]?")
 _UNIT = re.compile(r" ?([A-Za-z°]{1,20})")
 
+# These patterns tell where a marked answer states its number, and where it goes on to something else.
 _LEADS_WITH_VALUE = re.compile(
     r"(?:[\s$€£¥({≈\"']|(?:about|approximately|roughly|around|exactly) |[A-Za-z] ?[=≈]){0,12}"
     r"[-+]?[$€£¥]?(?:\.?\d|\\frac|\\sqrt)"
@@ -124,7 +128,8 @@ def _end_of_statement(text: str) -> int:
     if qualifier is None or count_words(text[start : qualifier.start()]) > 3:
         return end
     goes_on = _VERB.search(text, start, end) or re.search(r"=|[,.;:]\s\D*\d", text[start:end][: 4 * WINDOW])
-    return end if goes_on or "=" in text[end:] else qualifier.start()
+    has_next_step = "=" in text[end:] or (start > 0 and "\n" in text[start:end])
+    return end if goes_on or has_next_step else qualifier.start()
 
 
 def _read_last(text: str, is_marked: bool) -> list[Number]:
@@ -149,7 +154,8 @@ def _read_last(text: str, is_marked: bool) -> list[Number]:
     if numerals and _is_hedge(text, numerals[-1], first):
         return []
     is_calculated = "=" in text[first.start() : end]
-    if is_marked and not is_calculated and not _stands_alone(text, numerals[-1] if numerals else None, first):
+    previous = numerals[-1] if numerals else None
+    if is_marked and not is_calculated and not _stands_alone(text, previous, first):
         return []
     return numbers
 
@@ -157,7 +163,8 @@ def _read_last(text: str, is_marked: bool) -> list[Number]:
 def _stands_alone(text: str, previous: re.Match[str] | None, numeral: re.Match[str]) -> bool:
     """Returns whether a numeral is a whole answer, and not the end of "3, 4", "2x + 4" or "2 hours 4 minutes"."""
     gap = text[previous.end() if previous else 0 : numeral.start()]
-    is_next_equation = "=" in gap and not re.search(r"[,;]|\band\b", gap)
+    opens_equation = text.startswith((" =", "="), numeral.end())
+    is_next_equation = opens_equation or ("=" in gap and not re.search(r"[,;]|\band\b", gap))
     if previous and is_connective(gap) and not is_next_equation:
         return False
     if count_words(text) > 3:  # A sentence has all kinds of words and signs around its last number.

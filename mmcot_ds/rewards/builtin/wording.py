@@ -21,7 +21,10 @@ _WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi)\b)[A-Z
 _STYLE = re.compile(
     r"\\(?:text(?:bf|it|rm|tt|sf|normal)?|math(?:rm|bf|it|sf|tt)|mbox|bm|boldsymbol|boxed) ?\{([^{}]*)\}"
 )
-_SPACING = re.compile(r"\\(?:[ ,;:()\[\]]|q?quad|displaystyle|(?:left|right|bf|rm)(?![a-z]))|[~\xa0\u2009\u202f]")
+_SPACING = re.compile(
+    r"\\(?:[ ,;:()\[\]]|q?quad|displaystyle|(?:left|right|bf|rm)(?![a-z])|(?:text)?color\{\w{1,20}\})"
+    r"|[~\xa0\u2009\u202f]"
+)
 
 
 def window_before(text: str, position: int) -> str:

@@ -31,6 +31,8 @@ CHOOSES_C = [
     "A. Rome: no\nB. Oslo: no\nC. Paris: yes\nSo C is correct.", "Answer: A\nNo wait. Answer: option C",
     "The answer is A. No wait, it's C.", "If the answer is A, it fails. So (C).", "The answer is not A. It is (C).",
     r"<think>\boxed{A}?</think>C", "The answer is A. Hmm.</think>\n\nC. Paris", "Answer: A <image> C",
+    "Answer: 'C'", "Answer - C", "My choice: C", "I'd say C.", "C.Paris", "The answer is C(Paris)",
+    "The answer is C.\n\nOther answers:\nA. too small",
 ]  # fmt: skip
 
 CHOOSES_NOTHING = [
