@@ -44,7 +44,7 @@ def read_layout(record: dict[str, Any], mapping: Mapping[str, str], origin: str)
         columns = standardise(record, other_mapping, origin, needs_prompt=False)
         return _with_answer_and_target(prompt, columns, messages, name, by_name, mapping, origin)
 
-    if "instruction" in by_name and not has_prompt:
+    if "instruction" in map(normalise_name, record) and not has_prompt:
         prompt, messages = _read_alpaca(by_name, origin)
         columns = standardise(record, other_mapping, origin, needs_prompt=False)
         return _with_answer_and_target(prompt, columns, messages, "output", by_name, mapping, origin)

@@ -31,9 +31,11 @@ def read_table(text: str, source: str, header_score: HeaderScore) -> Iterator[tu
     """Yields the rows below the header, each with its origin. Blank rows and repeats of the header are left out."""
     csv.field_size_limit(MAX_ROW_BYTES)
     lines = text.split("\n")
-    header_line, separator, names = _find_header(lines[:HEADER_SEARCH_LINES], source, header_score)
+    header_line, separator, _ = _find_header(lines[:HEADER_SEARCH_LINES], source, header_score)
     record = _read_record(lines, header_line, separator, f"{source}, line {header_line + 1}")
     names = [name.strip() for name in record.cells]
+    # A header such as `question, answer` shows that the file's author puts a space after each separator.
+    is_spaced = f"{separator} " in lines[header_line].rstrip()
     seen = set()
     for name in filter(None, names):
         if name in seen:
@@ -43,7 +45,7 @@ def read_table(text: str, source: str, header_score: HeaderScore) -> Iterator[tu
     while record.end < len(lines):
         start = record.end
         origin = f"{source}, line {start + 1}"
-        record = _read_record(lines, start, separator, origin)
+        record = _read_record(lines, start, separator, origin, is_spaced)
         stripped_cells = [cell.strip() for cell in record.cells]
         if not any(stripped_cells) or stripped_cells == names:
             continue
@@ -54,10 +56,11 @@ def read_table(text: str, source: str, header_score: HeaderScore) -> Iterator[tu
         yield origin, {name: parse_cell(name, cell, origin) for name, cell in named_cells if name}
 
 
-def _read_record(lines: list[str], start: int, separator: str, origin: str) -> _Record:
+def _read_record(lines: list[str], start: int, separator: str, origin: str, is_spaced: bool = False) -> _Record:
     """Reads the record that begins on a line.
 
-    In `a, "b"` the space is only spacing, and the quotes enclose the cell. Other leading spaces belong to their cells.
+    In `a, "b"` the space is only spacing, and the quotes enclose the cell. Other leading spaces belong to their cells,
+    unless the file `is_spaced`.
     """
 
     def parse(skips_spaces: bool) -> _Record:
@@ -66,10 +69,10 @@ def _read_record(lines: list[str], start: int, separator: str, origin: str) -> _
         return _Record(next(reader), start + reader.line_num)
 
     try:
-        record = parse(skips_spaces=False)
+        record = parse(skips_spaces=is_spaced)
     except csv.Error as error:
         try:
-            return parse(skips_spaces=True)
+            return parse(skips_spaces=not is_spaced)
         except csv.Error:
             raise InputError(f"{origin}: {error}. A quote in this row is not closed, or not doubled.") from None
     if not any(cell.startswith(" ") and cell.lstrip(" ").startswith('"') for cell in record.cells):

@@ -115,6 +115,8 @@ class ChatEncoder(Encoder):
             turn.extra | {"role": turn.role, "content": self._content(turn, template.takes_typed_parts)}
             for turn in with_system(conversation.turns, self._config.system_prompt)
         ]
+        for role in sorted(template.ignored_roles.intersection(message["role"] for message in messages)):
+            self.notes.add(origin, f"the chat template leaves out messages with the role '{role}'.")
         arguments = shielded(conversation.template_arguments, self._turn_markers)
         messages = template.with_fitting_tool_calls(messages, arguments, origin)
         return shielded(messages, self._turn_markers), partial(template.render, arguments=arguments, origin=origin)

@@ -100,16 +100,27 @@ class ChatTemplate:
         texts = self._tokenizer.convert_ids_to_tokens(sorted(markers))
         return [text for text in texts if len(text.strip()) > 1 and not text.isalnum() and "think" not in text.lower()]
 
+    @cached_property
+    def ignored_roles(self) -> set[str]:
+        """The standard roles whose messages the template passes over without an error."""
+        probes = {
+            "system": ("system", "user"),
+            "developer": ("developer", "user"),
+            "tool": ("user", "assistant", "tool"),
+        }
+        texts = {role: self._probe(*roles, marked=role) for role, roles in probes.items() if role not in self.words}
+        return {role for role, text in texts.items() if text and _PROBE not in text}
+
     def _check_names(self, arguments: Mapping[str, Any], origin: str) -> None:
         for name in arguments:
             if name in self._reserved_names:
                 raise InputError(f"{origin}: '{name}' is set by the trainer, so it can't be a template's argument.")
 
-    def _probe(self, *roles: str) -> str:
-        """Renders turns with these roles, or returns no text if the template refuses them."""
+    def _probe(self, *roles: str, marked: str = "assistant") -> str:
+        """Renders turns with these roles, or returns no text if the template refuses them. `marked` gets `_PROBE`."""
         messages = []
         for role in roles:
-            text = _PROBE if role == "assistant" else "a"
+            text = _PROBE if role == marked else "a"
             content = [{"type": "text", "text": text}] if self.takes_typed_parts else text
             messages.append({"role": role, "content": content})
         try:

@@ -105,11 +105,12 @@ def test_a_choice_between_columns_is_stated(read):
     ("text", "expected"),
     [
         (
-            'question, answer\nCapital?, "Paris, France"\n"a, ""b""", c',
+            'question,answer\nCapital?, "Paris, France"\n"a, ""b""", c',
             [("Capital?", "Paris, France"), ('a, "b"', " c")],
         ),
         ('question,answer\na," ""b"""\nc, "d" or e', [("a", ' "b"'), ("c", ' "d" or e')]),
         ("Question,Sheet 1\nquestion,answer\na,b\n", [("a", "b")]),
+        ("question, answer\na, b\n", [("a", "b")]),
         ("question,answer,\na,b,\n", [("a", "b")]),
         (",question,answer\n0,a,b\n", [("a", "b")]),
         ("instruction,input,output\na,,b\n", [("a", "b")]),

@@ -143,6 +143,14 @@ def test_arguments_and_tools_reach_the_template_for_student_and_teacher(prepare)
         prepare({"prompt": "Q", "chat_template_kwargs": {"tokenize": True}})
 
 
+def test_a_role_that_the_template_ignores_is_noted(prepare):
+    only_user = template().replace("in messages", "in messages if m.role in ['user', 'assistant']")
+    row = {"prompt": [{"role": "developer", "content": "Be brief."}, user("Q")]}
+    (note,) = prepare(row, chat_template=only_user).notes
+    assert note.endswith("line 1: the chat template leaves out messages with the role 'developer'.")
+    assert prepare(row).notes == []
+
+
 def test_the_date_is_fixed(prepare):
     dated = "{{ strftime_now('%d %b %Y') if strftime_now is defined }}|" + template()
     job = prepare({"prompt": "Q"}, chat_template=dated, data__template_date="2020-02-03")

@@ -47,7 +47,7 @@ def write_case(folder, case):
 def begin(config, record):
     run = RunDirectory(ROOT / config.run.output_dir)
     run.path.mkdir()
-    (run.path / "run.json").write_text(json.dumps({"format": 1, **record}))
+    (run.path / "run.json").write_text(json.dumps({"format": 1, "id": "run", "changes": [], **record}))
     run.metrics.write_text('{"update": 1}\n')
 
 
