@@ -15,6 +15,7 @@ from mmcot_ds.artifacts.tracking import wandb_mode
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.context import ProcessContext
+from mmcot_ds.rewards.manager import RewardManager
 from mmcot_ds.run.identity import Comparison, compare_with_run, job_provenance, refuse_changes, warn_of_changes
 from mmcot_ds.run.job import Job, prepare_job
 from mmcot_ds.run.job_models import load_models
@@ -57,8 +58,7 @@ def start(
     if not is_audit:  # Most differences can be refused now, before the weights take minutes to load.
         refuse_changes(compare_with_run(run, actual, config), run)
     if max(run.checkpoints(), default=0) < config.run.updates:  # A complete run needs no LLM judge.
-        # SFT uses its rewards only for evaluation, and any other job has the same rewards in every split.
-        (job.eval or job.train).rewards.check_available()
+        _rewards_of(job).check_available()
 
     if config.trainer.memory_profile:
         phases.profile_into(run.memory, job.medium.image_positions)
@@ -92,6 +92,11 @@ def start(
     return StartedRun(job=job, run=run, provenance=actual, done=done, damaged=damaged, trainer=trainer, wandb_mode=mode)
 
 
+def _rewards_of(job: Job) -> RewardManager:
+    """Returns a manager of all the job's rewards. The splits share them, but SFT's training split has none."""
+    return (job.eval or job.train).rewards
+
+
 def _prepare_and_claim(
     config: Config, run: RunDirectory, context: ProcessContext, cleanup: ExitStack
 ) -> tuple[Job, str]:
@@ -106,7 +111,7 @@ def _prepare_and_claim(
         cleanup.enter_context(run.claim())
     context.barrier()
     job = prepare_job(config, context.device, context.world_size, context.shares_gpu)
-    cleanup.callback((job.eval or job.train).rewards.close)
+    cleanup.callback(_rewards_of(job).close)
     mode = "disabled"
     if context.is_main:
         mode = wandb_mode(config.tracking)

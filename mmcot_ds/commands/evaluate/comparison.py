@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -41,8 +42,9 @@ def compare(config: Config, run: RunDirectory | None, output: Path | None) -> No
     """Prints the comparison. The student's weights are the run's last checkpoint, or else `model.path`."""
     show_log()
     disable_progress_bar()
-    with join_ranks(config.parallel) as context:
+    with join_ranks(config.parallel) as context, ExitStack() as cleanup:
         job = prepare_evaluation(config, context.device)
+        cleanup.callback(job.train.rewards.close)
         job.train.rewards.check_available()
         checkpoint = None if run is None else checkpoints.require_latest(run, context)
         models = load_models(job, context.device, with_teacher=True)
