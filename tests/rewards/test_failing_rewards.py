@@ -80,7 +80,8 @@ def test_a_sample_for_which_a_second_reward_fails_gets_no_advantage(server, conf
     functions = [f"{assets}/rewards.py:constant", "judge"]
     run_training(configure(reward__functions=functions, reward__judge=server.settings, run__updates=1))
     (metrics,) = metrics_of(tmp_path / "run")
-    assert (metrics["grad_norm"], metrics["reward"], metrics["rewards/judge/failed"]) == (0, 1.1, 2)
+    assert metrics["grad_norm"] == 0
+    assert (metrics["reward"], metrics["rewards/judge/failed"]) == (1.1, 2)
     failed = [verdict for verdict in verdicts_of(tmp_path / "run", 1) if "failures" in verdict]
     assert [(verdict["reward"], verdict["rewards"]) for verdict in failed] == [
         (None, {"constant": 0.1, "judge": None})

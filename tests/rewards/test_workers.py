@@ -94,10 +94,29 @@ def test_any_call_is_stopped_and_the_calls_beside_it_keep_their_scores(load, kin
     assert scores(rewards, "before", "hang", "after") == [1, TIMED_OUT, 1]
 
 
-def test_calls_that_all_wait_in_vain_are_not_repeated(load, capsys):
-    rewards = load("async def score():\n print('called'); await asyncio.sleep(99)", timeout_seconds=2)
-    assert scores(rewards, "a", "b", "c") == [TIMED_OUT] * 3
-    assert capsys.readouterr().out == "called\n" * 3
+@pytest.mark.slow
+def test_calls_that_waited_for_the_lock_of_a_call_that_timed_out_keep_their_scores(load):
+    source = """
+lock = asyncio.Lock()
+async def score(completions):
+    async with lock:
+        await asyncio.sleep(99 if completions == ["hang"] else 0)
+    return [1]
+"""
+    assert scores(load(source, timeout_seconds=1), "hang", "a", "b", "c") == [TIMED_OUT, 1, 1, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("completions", "calls"), [("xxxxx", 5 + 2), ("x..", 3)])
+def test_calls_that_time_out_by_themselves_are_not_all_repeated(load, capsys, completions, calls):
+    source = """
+async def score(completions):
+    print("called")
+    return await asyncio.sleep(99 if completions == ["x"] else 0.1, [1])
+"""
+    expected = [TIMED_OUT if completion == "x" else 1 for completion in completions]
+    assert scores(load(source, timeout_seconds=2), *completions) == expected
+    assert capsys.readouterr().out == "called\n" * calls
 
 
 def test_a_built_in_reward_is_stopped_even_when_judged_from_another_thread():

@@ -9,6 +9,7 @@ import os
 import signal
 import time
 import weakref
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from mmcot_ds.core.worker.process import WorkerProcess
 
 _EXIT_SECONDS = 5.0  # how long a worker that is closed may take to exit by itself
 _STALL_SECONDS = 1.0  # A worker that sends a call no heartbeat for this long is blocked.
+_MAX_FAILED_REPEATS = 2
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Worker:
         self._idle.set()
         self._has_solo_call = False
         self._must_be_replaced = False
+        self._failed_repeats: Counter[str] = Counter()  # by subject, since its last result
         _workers.add(self)
 
     async def call(self, call: Call) -> Any:
@@ -106,11 +109,25 @@ class Worker:
                 request = Request(next(self._call_ids), call.function, call.in_thread, defer)
             try:
                 return await self._exchange(attempt, request)
-            except _Stalled:
+            except CallTimedOut as timeout:
                 if not attempt.shared_worker:
                     raise
-        # Another call may have blocked the worker. Only an attempt without company shows whether this one is too slow.
+                was_stalled = isinstance(timeout, _Stalled)
+        return await self._repeat_alone(attempt, was_stalled, defer)
+
+    async def _repeat_alone(self, first_attempt: _Attempt, was_stalled: bool, defer: bool) -> Any:
+        """Repeats a call that timed out beside others, if one of those may have held it up.
+
+        Another call can block the whole worker, or hold a lock. But if a server hangs, every call times out by itself,
+        and repeating them all one by one would take hours. So the search for a lock ends after a few failed repeats.
+        """
+        call = first_attempt.call
         async with self._admitted(call, alone=True) as attempt:
+            others_timed_out = first_attempt.process.timed_out_calls > 1
+            may_have_waited_for_lock = others_timed_out and self._failed_repeats[call.subject] < _MAX_FAILED_REPEATS
+            if not (was_stalled or may_have_waited_for_lock):
+                raise CallTimedOut
+            self._failed_repeats[call.subject] += 1  # A result resets the count.
             return await self._exchange(attempt, Request(next(self._call_ids), call.function, call.in_thread, defer))
 
     @contextlib.asynccontextmanager
@@ -166,13 +183,17 @@ class Worker:
                 reply = await _final_reply(inbox, call.timeout_seconds)
             except (CallTimedOut, asyncio.CancelledError):
                 self._must_be_replaced = True  # The call is still running, and only ending the process can stop it.
+                attempt.process.timed_out_calls += 1
                 raise
         if reply.kind == "raised":
             raise reply.value.to_error(call.subject)
         if reply.kind == "ended":
             subjects = dict.fromkeys(running.call.subject for running in [attempt, *self._attempts])
             raise InputError(f"{' or '.join(subjects)} crashed: its worker process {_describe_exit(reply.value)}")
-        return Deferred(call, request.call_id, attempt.process) if reply.kind == "deferred" else reply.value
+        if reply.kind == "deferred":
+            return Deferred(call, request.call_id, attempt.process)
+        del self._failed_repeats[call.subject]
+        return reply.value
 
 
 async def _final_reply(inbox: asyncio.Queue[Reply], timeout_seconds: float) -> Reply:

@@ -32,6 +32,7 @@ class WorkerProcess:
 
     def __init__(self, folder: str) -> None:
         """Starts the process, with `folder` as its working directory."""
+        self.timed_out_calls = 0
         self._inboxes: dict[int, asyncio.Queue[Reply]] = {}
         self._socket, workers_socket = socket.socketpair()
         with workers_socket, _stop_signals_blocked():
