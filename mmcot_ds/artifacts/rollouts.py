@@ -88,7 +88,7 @@ def store_verdicts(part: Path, groups: Groups, verdicts: Sequence[Sequence[Verdi
 def read_folder(folder: Path) -> list[Trajectory]:
     """Returns the trajectories that all ranks stored in an update's folder, sorted by group and sample."""
     trajectories = []
-    for file in folder.glob("rank-*.safetensors"):
+    for file in folder.glob("rank-?????.safetensors"):
         trajectories += deserialize(file.read_bytes())
     return sorted(trajectories, key=lambda trajectory: trajectory.key)
 
@@ -100,7 +100,7 @@ def append_verdicts(part: Path, group: list[Trajectory], verdicts: Sequence[Verd
 
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:
     """Returns the `readable` records that all ranks stored in an update's folder, sorted by group and sample."""
-    rows = [row for file in folder.glob("rank-*.jsonl") for row in read_lines(file)]
+    rows = [row for file in folder.glob("rank-?????.jsonl") for row in read_lines(file)]
     return sorted(rows, key=lambda row: (row["group"], row["sample"]))
 
 
@@ -121,7 +121,7 @@ def store_divergences(part: Path, divergences: Mapping[tuple[int, int, str], Ten
 def read_divergences(folder: Path) -> dict[tuple[int, int], dict[str, list[float]]]:
     """Returns the divergences stored in an update's folder, by (group, sample) and then by modality."""
     divergences: dict[tuple[int, int], dict[str, list[float]]] = {}
-    for file in folder.glob("teacher-*.safetensors"):
+    for file in folder.glob("teacher-?????.safetensors"):
         for name, values in safetensors.torch.load_file(file).items():
             group, sample, modality = name.split(".")
             divergences.setdefault((int(group), int(sample)), {})[modality] = values.nan_to_num().tolist()
@@ -140,7 +140,7 @@ def reusable_rollouts(
     groups: dict[int, list[Trajectory]] = {}
     verdicts: dict[int, list[Verdict]] = {}
     for folder in folders:
-        for source_file in folder.glob("rank-*.json"):
+        for source_file in folder.glob("rank-?????.json"):
             # A file that can't be read is skipped, and its samples are simply sampled or judged again.
             with contextlib.suppress(OSError, ValueError, SafetensorError):
                 stored_source = json.loads(source_file.read_text())
@@ -178,7 +178,7 @@ def load_rollouts(run_dir: str | os.PathLike[str], update: int) -> list[Trajecto
     trajectories = read_folder(folder)
     if not trajectories:
         raise InputError(f"'{run.path}' holds no rollouts of update {update}.")
-    source_file = next(folder.glob("rank-*.json"))
+    source_file = next(folder.glob("rank-?????.json"))
     expected = json.loads(source_file.read_text())["samples"]
     if len(trajectories) != expected:
         raise InputError(f"'{run.path}' holds {len(trajectories)} of the {expected} rollouts of update {update}.")

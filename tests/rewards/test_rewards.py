@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import TOKENS
 
-from mmcot_ds import InputError, TextBlock, Trajectory
+from mmcot_ds import InputError, TextBlock, Trajectory, load_config
 from mmcot_ds.config.rewards import RewardConfig
 from mmcot_ds.data.rows import Row
 from mmcot_ds.models.opening import open_model
@@ -167,3 +167,9 @@ def test_math_runs_under_the_time_out_beside_its_own_alarm(judge):
     completions = [r"So \boxed{\frac{\sqrt{4}}{4}}", "It is 0.5.", r"\boxed{2}", r"$\boxed{x^2 - 1}$", "none"]
     assert builtin.math_equal(completions, ["1/2", r"\frac12", 0.5, "(x-1)(x+1)", "#### 3"]) == [1, 1, 0, 1, 0]
     assert [verdict.reward for group in judge("", ["math"], threads=True) for verdict in group] == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("pattern", ["(", "a{99999999999999999999}", "(" * 5000], ids=["open", "huge", "deep"])
+def test_a_format_pattern_that_does_not_compile_is_refused(pattern):
+    with pytest.raises(InputError, match="not a regular expression"):
+        load_config(None, {"reward.format_pattern": pattern})
