@@ -12,7 +12,6 @@ from mmcot_ds.artifacts.files import append_lines
 from mmcot_ds.artifacts.rollouts import sample_records
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.artifacts.wandb_run import start_wandb
-from mmcot_ds.artifacts.wandb_run import wandb_mode as wandb_mode
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.data.rows import Row, as_text

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mmcot_ds.config.base import Count, JsonMapping, Listed, Names, NonNegative, Positive, Section, Size, Text
+from mmcot_ds.config.base import Count, JsonMapping, Listed, Names, NonNegative, Number, Positive, Section, Size, Text
 
 
 class JudgeConfig(Section):
@@ -52,7 +52,7 @@ class RewardConfig(Section):
     """`reward` configures which reward functions judge the samples, their weights, and how they are called."""
 
     functions: Names = ()
-    weights: Annotated[tuple[float, ...], Listed] | None = None
+    weights: Annotated[tuple[Number, ...], Listed] | None = None
     format_pattern: Text = r"(?i)(####|\\boxed\{|<answer>|answer is|answer:)\s*[^\s}<]"
     special_tokens: Literal["drop", "keep"] = "drop"
     timeout_seconds: Annotated[Positive, Field(le=1e6)] = 600

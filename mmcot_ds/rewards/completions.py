@@ -24,3 +24,14 @@ def completion_text(trajectory: Trajectory, model: ModelInfo, keep_special_token
                 ids = ids[:-1]
         parts.append(model.tokenizer.decode(ids, skip_special_tokens=not keep_special_tokens))
     return "".join(parts)
+
+
+def with_opened_thinking(text: str, trajectory: Trajectory, model: ModelInfo) -> str:
+    """Returns the text with "<think>" before it, if it was cut off in thinking that its prompt had opened.
+
+    Such a text has no tag at all, so a guess in it would be taken for an answer.
+    """
+    if trajectory.valid or "</think>" in text:
+        return text
+    prompt_end = model.tokenizer.decode(trajectory.prompt_ids[-16:].tolist())
+    return f"<think>{text}" if prompt_end.rstrip().endswith("<think>") else text

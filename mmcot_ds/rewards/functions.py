@@ -10,6 +10,7 @@ from mmcot_ds.core.user_code import UserCode, file_hash
 from mmcot_ds.core.worker.client import Call, Worker
 from mmcot_ds.data.rows import Row
 from mmcot_ds.rewards import builtin
+from mmcot_ds.rewards.builtin.scores import ANSWER_REWARDS
 from mmcot_ds.rewards.callers import Caller, Pending, WorkerCaller
 from mmcot_ds.rewards.llm_judge.judge import LlmJudge
 from mmcot_ds.rewards.loading import Signature, add_rewards, import_rewards, signatures
@@ -31,6 +32,11 @@ class RewardFunction:
     caller: Caller
     fingerprint: str  # the name, followed for a user's reward by a hash of its file
     is_user_defined: bool  # False for a built-in reward
+
+    @property
+    def finds_answer(self) -> bool:
+        """Whether this is a built-in reward that looks for the completion's answer after its thinking."""
+        return not self.is_user_defined and self.name in ANSWER_REWARDS
 
     def start(self, arguments: Arguments) -> list[Score] | Pending:
         """Starts a call with keyword arguments, as TRL does. A function without **kwargs gets those that it names."""

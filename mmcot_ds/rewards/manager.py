@@ -18,7 +18,7 @@ from mmcot_ds.data.turns import prompt_turns
 from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.objectives.outcome import Route, is_correct, route_of
 from mmcot_ds.rewards.calling import Task, call_all
-from mmcot_ds.rewards.completions import completion_text
+from mmcot_ds.rewards.completions import completion_text, with_opened_thinking
 from mmcot_ds.rewards.functions import RewardFunction
 from mmcot_ds.rewards.scores import Score
 
@@ -83,6 +83,9 @@ class RewardManager:
                 calls = []
                 for function in self._functions:
                     texts = completions if function.is_user_defined else tagged_completions
+                    if function.finds_answer:
+                        samples = zip(texts, group, strict=True)
+                        texts = [with_opened_thinking(text, trajectory, self._model) for text, trajectory in samples]
                     calls.append((function, self._arguments(group, texts, images)))
                 yield calls, partial(finish, number, completions)
 

@@ -11,7 +11,7 @@ from mmcot_ds.artifacts import checkpoints, provenance
 from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.artifacts.provenance import Provenance
 from mmcot_ds.artifacts.run_directory import RunDirectory
-from mmcot_ds.artifacts.tracking import wandb_mode
+from mmcot_ds.artifacts.wandb_run import wandb_mode
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.parallel.context import ProcessContext

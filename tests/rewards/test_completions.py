@@ -1,5 +1,7 @@
 """Tests which special tokens each kind of reward sees."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import TOKENS, write_model, write_tokenizer
@@ -12,7 +14,7 @@ from mmcot_ds.rewards.completions import completion_text
 from mmcot_ds.rewards.functions import load_rewards
 from mmcot_ds.rewards.manager import RewardManager
 
-TAGGED_TOKENS = [*TOKENS, "<answer>", "</answer>"]
+TAGGED_TOKENS = [*TOKENS, "<answer>", "</answer>", "<think>", "</think>"]
 
 
 @pytest.fixture(scope="module")
@@ -50,3 +52,16 @@ def test_only_the_final_stop_token_and_the_tokens_of_images_are_left_out(model):
         "3<image>": response(text("3", "<|end|>", "<|turn|>"), image),
     }
     assert [completion_text(sample, model, keep_special_tokens=True) for sample in cases.values()] == [*cases]
+
+
+def test_a_guess_in_thinking_that_the_prompt_opened_is_no_answer(model):
+    config = RewardConfig(functions=["final_number", "format"], format_pattern="<think>")
+    manager = RewardManager(load_rewards(config), model, [Row("d", "What is 8 + 9?", {"answer": "17"})], config, 1)
+    cut_off = response(text("1", "7"), stop_reason="length")
+    answered = response(text("</think>", "1", "7"), stop_reason="length")
+    opening = text("<|turn|>", "<think>", "Ċ").token_ids
+    (verdicts,) = manager.judge(
+        [[replace(cut_off, prompt_ids=opening), replace(answered, prompt_ids=opening), cut_off]]
+    )
+    assert [list(verdict.rewards.values()) for verdict in verdicts] == [[0, 0], [1, 0], [1, 0]]
+    assert verdicts[0].completion == "17"

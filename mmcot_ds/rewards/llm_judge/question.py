@@ -53,7 +53,7 @@ def _prompt_as_text(prompt: Any) -> str:
         return prompt
     lines = []
     for message in prompt:
-        content = message["content"]
+        content = message.get("content") or ""  # A turn that only calls tools has no content.
         if not isinstance(content, str):
             content = "".join(part.get("text") or IMAGE_MARK for part in content)
         lines.append(f"{message['role']}: {content}")
