@@ -11,7 +11,7 @@ from mmcot_ds.artifacts.files import flush, give_usual_permissions, out_of_space
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.models.loading import load_trainable_network
-from mmcot_ds.models.opening import open_model
+from mmcot_ds.models.opening import open_student
 
 
 def export(run_dir: Path, target: Path) -> int:
@@ -20,8 +20,7 @@ def export(run_dir: Path, target: Path) -> int:
     config = run.config()
     checkpoint = checkpoints.require_latest(run)
     with _staging_folder(target.expanduser()) as staging:
-        info = open_model(config.model.path, "model.path", config.model, config.rollout)
-        model = load_trainable_network(info, config.model, config.run.seed)
+        model = load_trainable_network(open_student(config), config.model, config.run.seed)
         trained = {name: parameter for name, parameter in model.network.named_parameters() if parameter.requires_grad}
         checkpoint.check_fits({name: list(parameter.shape) for name, parameter in trained.items()})
         for name, parameter in trained.items():

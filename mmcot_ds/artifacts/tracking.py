@@ -19,6 +19,7 @@ from mmcot_ds.rewards.manager import Verdict
 
 _PRINTED_METRICS = ("loss", "reward", "grad_norm", "logprob_gap", "completions/mean_length", "time/update")
 _PRINTED_EVAL_METRICS = (
+    "eval/loss",
     "eval/reward",
     "eval/accuracy",
     "eval/accuracy_stderr",

@@ -140,10 +140,11 @@ def test_the_exported_processor_gives_an_image_as_many_tokens_as_training_did(fo
     assert tokens(folder / "exports" / "qwen2_5_vl") == in_training < tokens(folder / "sources" / "qwen2_5_vl")
 
 
-@pytest.mark.parametrize("lora", [0, 8])
-def test_after_sft_an_export_stops_where_it_was_taught_to(configure, tmp_path, caplog, lora):
-    """The model's config names token 0 as its EOS, while its tokenizer and its template end a turn with token 1."""
+@pytest.mark.parametrize(("lora", "tokenizer_eos"), [(0, "<|end|>"), (0, "<|endoftext|>"), (8, "<|end|>")])
+def test_after_sft_an_export_stops_where_it_was_taught_to(configure, tmp_path, caplog, lora, tokenizer_eos):
+    """The model's config names <|endoftext|> as its EOS, while its template ends a turn with <|end|>."""
     source = write_model(tmp_path / "source", "llama", eos_token_id=0)
+    edit_json(source / "tokenizer_config.json", eos_token=tokenizer_eos)
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "8+9=?", "completion": "17"}])
     settings = {"loss": {"sft/all/text": 1}, "run__updates": 20, "rollout__prompts": 1, "model__lora__rank": lora}
     run_training(configure(model__path=source, data__train=rows, **settings))

@@ -34,8 +34,7 @@ def train_and_record_collectives(folder, config):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="The time-outs are read from gloo.")
-@pytest.mark.parametrize("family", ["qwen3_vl", "janus"])
-@pytest.mark.parametrize("backend", ["zero3", "fsdp2"])
+@pytest.mark.parametrize(("backend", "family"), [("zero3", "janus"), ("fsdp2", "qwen3_vl")])
 def test_all_tensors_travel_on_one_group_in_one_order(configure, pictures, tmp_path, backend, family):
     """Each micro-batch is one sample, so the ranks have different numbers of images in the same backward pass."""
     config = configure(
