@@ -119,7 +119,7 @@ class RewardManager:
     def _arguments(
         self, group: Sequence[Trajectory], completions: list[str], images: dict[str, list[list[Image.Image]]]
     ) -> dict[str, list[Any]]:
-        """Returns one function's arguments. They are copies, because a function may change what it is given."""
+        """Returns one function's arguments. Each sample has a copy of the row, which the function may change."""
         row = self._rows[group[0].prompt_index]
         row_values = {"prompts": row.prompt} | {name: row.columns.get(name) for name in self._columns}
         arguments: dict[str, list[Any]] = {
@@ -130,9 +130,7 @@ class RewardManager:
         else:
             arguments["completions"] = [[{"role": "assistant", "content": text}] for text in completions]
         arguments["completion_ids"] = [trajectory.text_ids.tolist() for trajectory in group]
-        for name, by_sample in images.items():
-            arguments[name] = [[image.copy() for image in sample_images] for sample_images in by_sample]
-        return arguments
+        return arguments | images
 
     def _verdicts(
         self, group: Sequence[Trajectory], completions: list[str], by_function: list[list[Score]]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mmcot_ds.core.errors import InputError
 
 Arguments = dict[str, list[Any]]  # a reward's keyword arguments, each with one entry for each sample of a group
+IMAGE_ARGUMENTS = frozenset({"prompt_images", "completion_images"})
 
 
 class Score(NamedTuple):
@@ -22,6 +23,9 @@ def score_group(
     name: str, arguments: Arguments, samples: int, functions: dict[str, Callable[..., Any]]
 ) -> list[Score] | Awaitable[list[Score]]:
     """Calls the function of this name, and returns its scores, or an awaitable of them if the function is async."""
+    for argument in IMAGE_ARGUMENTS & arguments.keys():
+        # A group's samples share their prompt's images, which are sent only once. A reward may draw on its own copy.
+        arguments[argument] = [[image.copy() for image in images] for images in arguments[argument]]
     result = functions[name](**arguments)
     if inspect.isawaitable(result):
         return _read_awaited_scores(name, result, samples)

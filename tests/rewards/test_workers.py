@@ -298,3 +298,16 @@ def threads(): return [torch.tensor(torch.get_num_threads())]
 async def on_the_loop(): return [current.gpu]
 """
     assert scores(load(source, ["at_import", "threads", "on_the_loop"]), "a") == [3, 5, 3]
+
+
+def test_each_sample_may_draw_on_its_own_copy_of_a_shared_image(load):
+    (reward,) = load("""
+def score(prompt_images):
+    found = []
+    for (image,) in prompt_images:
+        found.append(image.getpixel((0, 0)))
+        image.putpixel((0, 0), 0)
+    return found
+""")
+    arguments = {"completions": ["a", "b"], "prompt_images": [[Image.new("L", (1, 1), 7)]] * 2}
+    assert [score.value for score in reward.start(arguments)] == [7, 7]
