@@ -1,14 +1,14 @@
 """Same draws and truly on-policy, through the verifier; and that the verifier can fail."""
 
 import json
-import os
-from dataclasses import replace
 from functools import partial
 
+import planted_bugs as bugs
 import pytest
 import torch
 from helpers import (
     BACKENDS,
+    TOKENS,
     as_arguments,
     metrics_of,
     run_ranks,
@@ -17,18 +17,16 @@ from helpers import (
     saved,
     small_settings,
     write_jsonl,
+    write_model,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmcot_ds import load_rollouts
+from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.cli import main
-from mmcot_ds.commands.verify import driver, workers
 from mmcot_ds.core.serialization import digest
 from mmcot_ds.experience.collector import choose_prompts
-from mmcot_ds.learner import learner, scoring
-from mmcot_ds.media import text_only
 from mmcot_ds.parallel.context import join_ranks
-from mmcot_ds.rollout import engine
 from mmcot_ds.run import trainer
 from mmcot_ds.run.job import prepare_job
 from mmcot_ds.run.job_models import load_models
@@ -63,12 +61,14 @@ def test_every_mode_gives_the_bits_of_a_plain_process(
     status, report = verify(
         assets, tmp_path, "--backends", backends, "--world-sizes", world_sizes,
         family=family, objective=objective, model__dtype=dtype, model__lora__rank=lora, rollout__top_p=0.95,
+        rollout__max_text_tokens=7,
     )  # fmt: skip
     assert (status, report["passed"]) == (0, True), [case["failures"] for case in report["cases"]]
     assert len(report["cases"]) == 3 * len(backends.split(",")) * len(world_sizes.split(","))
     assert len(set(report["reference"]["trajectory_sha256"])) > 12
     for case in report["cases"]:
         assert case["trajectory_sha256"] == report["reference"]["trajectory_sha256"]
+        assert case["updates"][1]["trajectory_sha256"] == report["reference"]["updates"][1]["trajectory_sha256"]
         assert case["logprob_gap"] == 0 < case["logprob_gap_actions"]
         assert case["gradient_error"] < 1e-5
         if case["mode"].startswith("static"):
@@ -77,71 +77,109 @@ def test_every_mode_gives_the_bits_of_a_plain_process(
         assert (dynamic["producers"] != static["producers"]) == (static["world_size"] > 1)
 
 
-def seeded_by_rank(*arguments):
-    real = text_only.uniforms
-    text_only.uniforms = lambda count, kind, seed, *rest: real(count, kind, seed + int(os.environ["RANK"]), *rest)
-    workers.run_case(*arguments)
+ONE_CASE = ("--backends", "fsdp2", "--modes", "static-cached", "--world-sizes")
+SMALL = {"model__dtype": "bfloat16", "rollout__prompts": 2, "rollout__samples": 3, "rollout__max_text_tokens": 4}
+DRAWS = "promise 1 (same draws) is broken: in update "
+ON_POLICY = "promise 2 (truly on-policy) is broken: in update "
+SUM = "promise 3 (SUM semantics) is broken: in update "
+WRONG_AT_THE_HEAD = SUM + "1, the loss's gradient at the text head is "
+WRONG_AT_THE_OPTIMIZER = "away from one process's SUM"
 
 
-def one_bit_flipped(*arguments):
-    real = engine._trajectory
-
-    def flip(batch, sequence, *ending):
-        trajectory = real(batch, sequence, *ending)
-        if (sequence.group, sequence.sample) == (2, 1):
-            trajectory.blocks[0].old_log_probs.view(torch.int32)[-1] ^= 1
-        return trajectory
-
-    engine._trajectory = flip
-    workers.run_case(*arguments)
-
-
-def mean_on_each_rank(*arguments):
-    real = learner.accumulate_gradients
-
-    def accumulate(plan, micro_batches, *rest):
-        own = sum(outcome.actions["text"] for micro_batch in micro_batches for outcome in micro_batch.outcomes)
-        real(replace(plan, denominators={"grpo/all/text": own * int(os.environ["WORLD_SIZE"])}), micro_batches, *rest)
-
-    learner.accumulate_gradients = accumulate
-    workers.run_case(*arguments)
-
-
-def training_on_other_bits(*arguments):
-    real = scoring.Scorer.score
-
-    def score(*inputs):
-        return {m: replace(s, factor_log_probs=s.factor_log_probs * (1 + 2**-23)) for m, s in real(*inputs).items()}
-
-    scoring.Scorer.score = score
-    workers.run_case(*arguments)
-
-
-def crashing(*arguments):
-    raise OSError("planted crash")
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A model that never stops early, because its only stop token is one of 5,000."""
+    tokens = TOKENS + [f"x{number}" for number in range(5000)]
+    return write_model(tmp_path_factory.mktemp("endless"), "llama", tokens=tokens, eos_token_id=1)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("bug", "world_size", "settings", "messages"),
     [
-        (seeded_by_rank, "trajectory 8 (group 2, sample 0), position "),
-        (one_bit_flipped, "trajectory 9 (group 2, sample 1), position "),
-        (mean_on_each_rank, "away from one process's SUM"),
-        (training_on_other_bits, "logprob_gap is "),
-        (crashing, "It exited with status 1"),
+        (bugs.loss_normalised_for_each_rank, 2, {}, [SUM + "1, the loss of grpo/all/text is ", WRONG_AT_THE_OPTIMIZER]),
+        (bugs.gradients_averaged_over_ranks, 2, {}, [SUM + "1, the gradient is 0.5 " + WRONG_AT_THE_OPTIMIZER]),
+        (bugs.gradients_not_cleared, 1, {}, [SUM + "2, the gradient is "]),
+        (
+            bugs.sampler_keeps_its_old_weights,
+            1,
+            {"trainer__lr": 1e-12},
+            [ON_POLICY + "2, the sampler doesn't have the current weights", DRAWS + "2, trajectory 0 "],
+        ),
+        (bugs.denominator_one_too_large, 1, {}, [SUM + "1, grpo/all/text is divided by ", WRONG_AT_THE_HEAD]),
+        (bugs.advantages_from_the_population_std, 1, {}, [SUM + "1, the advantage of trajectory 0 is "]),
+        (bugs.last_sample_left_out_of_the_plan, 1, {}, [WRONG_AT_THE_HEAD, "differs most in group 1, sample 2"]),
+        (bugs.clip_ranges_swapped, 1, {"grpo__clip_high": 0.28}, [WRONG_AT_THE_HEAD]),
+        (bugs.kl_penalty_without_a_gradient, 1, {"grpo__kl_weight": 0.1}, [SUM + "2, the loss's gradient at the text"]),
+        (bugs.kl_in_the_wrong_direction, 1, {"objective": "opd"}, [SUM + "1, the loss of opd/all/text is "]),
+        (bugs.teacher_never_privileged, 1, {"objective": "hybrid"}, ["is plain, and privileged in the reference"]),
+        (
+            bugs.moving_average_never_moves,
+            1,
+            {"objective": "opd-privileged", "teacher__weights": "average"},
+            [SUM + "2, the loss of opd/", WRONG_AT_THE_OPTIMIZER],
+        ),
+        (bugs.weight_decay_on_norms, 1, {"trainer__weight_decay": 0.1}, [SUM + "2, the step of ", "norm.weight is"]),
+        (bugs.noise_seeded_by_rank, 2, {}, [DRAWS + "1, trajectory 3 (group 1, sample 0), position "]),
+        (bugs.one_bit_flipped_on_rank_1, 2, {}, [DRAWS + "1, trajectory 4 (group 1, sample 1), position "]),
+        (bugs.training_on_other_bits, 1, {}, [ON_POLICY + "1, logprob_gap is "]),
+        (bugs.crash_in_the_step, 1, {}, ["no promise was checked. It exited with status 1", "planted crash"]),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_the_verifier_fails_on_a_planted_fault(assets, tmp_path, monkeypatch, capsys, fault, message):
-    monkeypatch.setattr(driver, "run_case", fault)
-    status, report = verify(assets, tmp_path, "--backends", "fsdp2", "--world-sizes", "2", "--modes", "static-cached")
+def test_the_verifier_names_a_planted_bug(assets, tmp_path, monkeypatch, capsys, bug, world_size, settings, messages):
+    bugs.plant(bug, monkeypatch)
+    status, report = verify(assets, tmp_path, *ONE_CASE, str(world_size), **SMALL | settings)
     assert (status, report["passed"]) == (1, False)
-    (line, *_) = [
-        line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED fsdp2-x2-static-cached")
-    ]
-    assert message in line
-    if fault is one_bit_flipped:
-        found, wanted = (int(word.strip("(),"), 16) for word in line.split() if word.startswith("(0x"))
-        assert found ^ wanted == 1
+    failures = report["cases"][0]["failures"]
+    for message in messages:
+        assert message in "\n".join(failures)
+    printed = capsys.readouterr().out
+    assert all(f"FAILED fsdp2-x{world_size}-static-cached: {failure}" in printed for failure in failures)
+    if bug is bugs.one_bit_flipped_on_rank_1:
+        actual, expected = (int(word.strip("(),;"), 16) for word in failures[0].split() if word.startswith("(0x"))
+        assert actual ^ expected == 1
+
+
+def test_the_verifier_names_a_mean_for_each_micro_batch_though_the_job_has_one_and_equal_lengths(
+    assets, endless, tmp_path, monkeypatch
+):
+    settings = SMALL | {"model__path": endless, "rollout__samples": 6, "trainer__microbatch_tokens": 100_000}
+    status, report = verify(assets, tmp_path / "sound", *ONE_CASE, "1", **settings)
+    assert status == 0, report["cases"][0]["failures"]
+    for update, figures in enumerate(report["reference"]["updates"], 1):
+        sampled = read_folder(tmp_path / "sound" / "cases" / "reference" / f"update-{update}")
+        assert {len(trajectory.text_ids) for trajectory in sampled} == {4}
+        assert len(set(figures["lengths"])) > 2
+        assert set(figures["routes"]) == {"correct", "wrong", "invalid"}
+    assert [figures["micro_batches"] >= 4 for figures in report["cases"][0]["updates"]] == [True, True]
+
+    bugs.plant(bugs.loss_normalised_for_each_micro_batch, monkeypatch)
+    status, report = verify(assets, tmp_path / "faulty", *ONE_CASE, "1", **settings)
+    assert status == 1
+    assert any(failure.startswith(WRONG_AT_THE_HEAD) for failure in report["cases"][0]["failures"])
+
+
+OWN_ROUTES = {"loss": {"grpo/correct/text": 1, "grpo/invalid/text": 0.5, "opd/wrong/text": 2, "opd/all/text": 0.3}}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"objective": "both", "grpo__variant": "original", "grpo__kl_weight": 0.3, "rollout__temperature": 0.7}
+        | {"opd__divergence": "forward_kl", "opd__top_k": 5, "opd__top_k_of": "teacher", "opd__clip": 0.3},
+        {"objective": "both", "grpo__variant": "cispo", "grpo__scale_by_std": False, "model__lora__rank": 2}
+        | {"grpo__kl_weight": 0.3, "opd__divergence": "sampled_reverse_kl", "opd__clip": 0.5},
+        {"objective": "hybrid", "grpo__variant": "gspo", "teacher__weights": "current", "routing__denominator": "own"}
+        | {"teacher__template": "{prompt} {sibling} {feedback}", "opd__top_k": 4, "opd__top_k_tail": False},
+        {"objective": "hybrid", "grpo__variant": "dr_grpo", "teacher__weights": "average", "teacher__shard": True}
+        | {"opd__divergence": "jsd", "opd__jsd_beta": 0.2, "opd__teacher_temperature": 1.5, **OWN_ROUTES},
+    ],
+    ids=["original", "cispo", "gspo", "dr_grpo"],
+)
+def test_the_reference_agrees_with_the_trainer_on_every_kind_of_loss(assets, tmp_path, settings):
+    status, report = verify(assets, tmp_path, *ONE_CASE, "1", **SMALL | {"rollout__samples": 6} | settings)
+    assert status == 0, report["cases"][0]["failures"]
+    assert all(count > 0 for figures in report["reference"]["updates"] for count in figures["counts"].values())
 
 
 def test_the_verifier_reuses_finished_cases_only_for_the_same_inputs(assets, tmp_path):

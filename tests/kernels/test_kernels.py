@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, generate, plain_policy, random_prompts, relative_error, same_bytes, scorer
 
-from mmcot_ds.commands.verify.workers import randomise_adapters
+from mmcot_ds.commands.verify.scenario import randomise_adapters
 from mmcot_ds.kernels import ops
 from tests.kernels.checks import check_against
 

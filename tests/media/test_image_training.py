@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import formulas
+import planted_bugs
 import pytest
 import torch
 from helpers import (
@@ -30,11 +31,10 @@ from mmcot_ds import ImageBlock, TextBlock, Trajectory, load_rollouts
 from mmcot_ds.artifacts.export import export
 from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.cli import main
-from mmcot_ds.commands.verify import driver, workers
+from mmcot_ds.commands.verify import driver
 from mmcot_ds.config.loader import override
 from mmcot_ds.core.serialization import digest
 from mmcot_ds.core.trajectory import Prompt
-from mmcot_ds.parallel import fsdp2
 from mmcot_ds.run.job import prepare_job
 from tests.models.test_image_models import Plain
 
@@ -202,18 +202,13 @@ def test_the_verifier_passes_where_three_ranks_hold_3_1_and_0_images(configure, 
     assert report["reference"]["unused"] == []
 
 
-def stepping_everything(*arguments):
-    fsdp2.idle_parameters = lambda *_: []
-    workers.run_case(*arguments)
-
-
 def test_the_verifier_sees_that_the_image_head_rests_where_no_rank_has_an_image(
     configure, tmp_path, monkeypatch, capsys
 ):
     config = three_samples_with(configure, [0, 0, 0])
     report = verified(config, tmp_path / "sound", [3], modes=["dynamic-cached"])
     assert report["reference"]["unused"] == ["image_codes.head.weight"]
-    monkeypatch.setattr(driver, "run_case", stepping_everything)
+    planted_bugs.plant(planted_bugs.unused_parameters_stepped, monkeypatch)
     assert not driver.verify(config, tmp_path / "faulty", ["fsdp2"], [1], ["static-cached"])
     assert "image_codes.head.weight was stepped, though no sample used it" in capsys.readouterr().out
 
@@ -229,6 +224,15 @@ def test_the_verifier_passes_with_a_trained_tower(configure, tmp_path, family, b
     config = configure(family=family, model__dtype="bfloat16", **changes)
     report = verified(config, tmp_path, [world_size], backends, ["static-uncached", "dynamic-cached"])
     assert all(case["logprob_gap"] == 0 for case in report["cases"])
+
+
+@pytest.mark.parametrize("variant", ["dr_grpo", "gspo"])
+def test_the_verifiers_reference_agrees_on_every_loss_of_guided_codes(configure, pictures, tmp_path, variant):
+    settings = {"grpo__variant": variant, "grpo__kl_weight": 0.2, "grpo__image_clip_high": 0.3, "opd__clip": 0.2}
+    settings |= {"teacher__path": pictures / "drawing-teacher", "rollout__guidance": 2, "rollout__prompts": 2}
+    config = configure(family="drawer", objective="both", model__dtype="bfloat16", **DRAWING, **settings)
+    report = verified(config, tmp_path, [1], ["fsdp2"], ["static-cached"])
+    assert all(count > 0 for figures in report["reference"]["updates"] for count in figures["counts"].values())
 
 
 @pytest.mark.parametrize(

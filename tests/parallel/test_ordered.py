@@ -286,7 +286,8 @@ def test_the_verifier_names_the_first_update_and_parameter_that_differ(assets, t
     flags = ["--updates", "3", "--backends", "fsdp2", "--world-sizes", "2", "--modes", "static-cached"]
     status, report = verify(assets, tmp_path, *flags, **ORDERED)
     assert (status, report["passed"], report["cases"][0]["passed"]) == (1, False, True)
-    assert "in update 2, the exp_avg of model.layers.1.mlp.up_proj.weight differs" in capsys.readouterr().out
+    message = "promise 5 (same run) is broken: in update 2, the exp_avg of model.layers.1.mlp.up_proj.weight differs"
+    assert message in capsys.readouterr().out
 
 
 def test_optimizer_offload_is_refused_on_a_gpu(configure):

@@ -1,4 +1,4 @@
-"""`mmcot-ds verify` runs one update in many ways, and compares each with the same update in one plain process."""
+"""`mmcot-ds verify` runs two updates in many ways, and compares each way with a plain process and a reference."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Runs the reference and each case in processes of their own, and reuses results that have the same inputs."""
+"""Runs the plain process and each case in processes of their own, and reuses results that have the same inputs."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.commands.verify.cases import Case
-from mmcot_ds.commands.verify.workers import RESULT
+from mmcot_ds.commands.verify.scenario import RESULT
 from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
@@ -37,15 +37,15 @@ class CaseRunner:
         self.config = override(job.config, overrides)
         self._cases_folder = output / "cases"
         self._inputs_hash = _hash_inputs(replace(job, config=self.config), environment)
-        self._reference_threads = 1 if environment["device"] == "cpu" else None
+        self._plain_threads = 1 if environment["device"] == "cpu" else None
 
-    def run_reference(self, name: str, worker: Worker) -> Path:
+    def run_plain(self, name: str, worker: Worker) -> Path:
         """Runs `worker` in one process, without DeepSpeed or CUDA graphs, and returns the folder of its result."""
         config = override(self.config, {"parallel.ds_config": None, "rollout.cuda_graphs": False})
         folder = self._cases_folder / name
-        failure = self._run_or_reuse(partial(worker, config, folder), folder, 1, self._reference_threads)
+        failure = self._run_or_reuse(partial(worker, config, folder), folder, 1, self._plain_threads)
         if failure:
-            raise InputError(f"The plain reference process failed. {failure}")
+            raise InputError(f"The plain process failed. {failure}")
         return folder
 
     def run_cases(
@@ -59,7 +59,10 @@ class CaseRunner:
             logger.info("[%d/%d] %s", number, len(cases), case.name)
             action = partial(worker, override(self.config, settings), folder)
             failure = self._run_or_reuse(action, folder, case.world_size, case.threads)
-            result = {"passed": False, "failures": [failure]} if failure else compare(case, folder)
+            if failure:
+                result = {"passed": False, "failures": [f"the case crashed, so no promise was checked. {failure}"]}
+            else:
+                result = compare(case, folder)
             entries.append({"name": case.name, **asdict(case), **result})
         return entries
 

@@ -1,4 +1,4 @@
-"""The verifier's cases are the ways to execute an update, all of which must compute the same thing."""
+"""The verifier's cases are the ways to execute a job, all of which must compute the same thing."""
 
 import math
 from collections.abc import Sequence

@@ -1,25 +1,42 @@
-"""Compares a finished case with the reference, and says exactly where the two first differ."""
+"""Compares a finished case with the plain process and the reference, and names each promise that it breaks."""
 
 import hashlib
 import json
-import struct
+import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import Any
 
 from mmcot_ds.artifacts.rollouts import read_folder
 from mmcot_ds.commands.verify.cases import Case
-from mmcot_ds.commands.verify.workers import RESULT
-from mmcot_ds.core.serialization import digest, draws
-from mmcot_ds.core.trajectory import Trajectory
+from mmcot_ds.commands.verify.mismatch import describe_mismatch
+from mmcot_ds.commands.verify.promises import ON_POLICY, SAME_DRAWS, SUM_SEMANTICS, broken
+from mmcot_ds.commands.verify.scenario import RESULT, UPDATES, update_folder
+from mmcot_ds.core.serialization import digest
+
+Figures = dict[str, Any]  # of one update, as a case or the plain process wrote them
+
+# A result has these figures of its first update at its top level too.
+_SUMMARY_KEYS = (
+    "sha256",
+    "trajectory_sha256",
+    "grad_norm",
+    "actions",
+    "unused",
+    "logprob_gap_actions",
+    "producers",
+    "images_trained",
+)
+# The trainer computes a loss in float32, from log-probs that are each off by about 1e-6.
+_LOSS_RELATIVE_TOLERANCE = 1e-4
+_LOSS_ABSOLUTE_TOLERANCE = 1e-5
 
 
 def gradient_tolerance(dtype: str, case: Case) -> float:
-    """Returns how far a case's gradient may be from the reference's, as a share of the reference's norm.
+    """Returns how far a case's gradient may be from the plain process's, as a share of that gradient's norm.
 
-    The two gradients are summed in different orders, so unlike the samples they agree only to rounding. The reference
-    runs on one CPU thread. With more threads the backward pass itself may round differently, which is coarse in
+    The two gradients are summed in different orders, so unlike the samples they agree only to rounding. The plain
+    process runs on one CPU thread. With more threads the backward pass itself may round differently, which is coarse in
     bfloat16.
     """
     has_several_threads = case.threads is not None and case.threads > 1
@@ -27,112 +44,91 @@ def gradient_tolerance(dtype: str, case: Case) -> float:
 
 
 def load_result(folder: Path) -> dict[str, Any]:
-    """Returns the result that a case or the reference wrote, with the hashes of its stored trajectories added."""
-    digests = [digest(trajectory) for trajectory in read_folder(folder)]
-    overall = hashlib.sha256("".join(digests).encode()).hexdigest()
-    return json.loads((folder / RESULT).read_text()) | {"sha256": overall, "trajectory_sha256": digests}
+    """Returns the result that a case or the plain process wrote, with the hashes of its stored trajectories added."""
+    result = json.loads((folder / RESULT).read_text())
+    for update, figures in zip(UPDATES, result["updates"], strict=True):
+        digests = [digest(trajectory) for trajectory in read_folder(update_folder(folder, update))]
+        figures["sha256"] = hashlib.sha256("".join(digests).encode()).hexdigest()
+        figures["trajectory_sha256"] = digests
+    first = result["updates"][0]
+    return {key: first[key] for key in _SUMMARY_KEYS if key in first} | result
 
 
-def compare_with_reference(folder: Path, reference: Path, tolerance: float) -> dict[str, Any]:
-    """Returns the entry of report.json for the case in `folder`. Its `failures` list what differs."""
+def compare_case(folder: Path, plain_folder: Path, tolerance: float) -> dict[str, Any]:
+    """Returns the entry of report.json for the case in `folder`. Its `failures` are those of the first bad update."""
     result = load_result(folder)
-    expected = load_result(reference)
-    failures = []
+    expected_updates = load_result(plain_folder)["updates"]
+    failures: list[str] = []
+    for update, actual, expected in zip(UPDATES, result["updates"], expected_updates, strict=True):
+        # A batch may have no gradient. The error is then the norm of what the optimizer got.
+        actual["gradient_error"] = actual.pop("gradient_distance") / (expected["grad_norm"] or 1)
+        faults = [(ON_POLICY, fault) for fault in _on_policy_faults(actual, expected)]
+        if actual["sha256"] == expected["sha256"]:
+            faults += [(SUM_SEMANTICS, fault) for fault in _reference_faults(actual, expected)]
+            faults += [(SUM_SEMANTICS, fault) for fault in _step_faults(actual, expected, tolerance)]
+        else:  # Other samples rightly have another loss and another gradient.
+            batches = [read_folder(update_folder(path, update)) for path in (plain_folder, folder)]
+            faults.insert(0, (SAME_DRAWS, describe_mismatch(*batches)))
+        failures = failures or [broken(promise, update, fault) for promise, fault in faults]
+        del actual["stepped"]  # It lists nearly every parameter.
 
-    same_samples = result["sha256"] == expected["sha256"]
-    if not same_samples:
-        failures.append(_describe_mismatch(read_folder(reference), read_folder(folder)))
-    if result["logprob_gap"] != 0:
-        failures.append(f"logprob_gap is {result['logprob_gap']:.3g}: training doesn't reproduce the old log-probs")
-    elif same_samples and result["logprob_gap_actions"] != expected["actions"]:
-        failures.append(f"logprob_gap covers {result['logprob_gap_actions']} of {expected['actions']} actions")
-
-    wrongly_stepped = set(expected["unused"]) & set(result.pop("moved"))
-    if wrongly_stepped:
-        failures.append(f"{min(wrongly_stepped)} was stepped, though no sample used it")
-
-    expected_norm = expected["grad_norm"]
-    gradient_error = result.pop("gradient_distance") / expected_norm
-    # Some backends sum the squares for the norm in float32, so the norm gets a looser limit than the gradient.
-    norm_tolerance = max(tolerance, 1e-3) * expected_norm
-    # Both comparisons are negated so that a NaN fails them.
-    if not gradient_error <= tolerance:
-        failures.append(
-            f"the gradient is {gradient_error:.3g} away from one process's SUM, relative in norm "
-            f"(allowed: {tolerance:g}), and differs most in {result['worst_parameter']}"
-        )
-    elif not abs(result["grad_norm"] - expected_norm) <= norm_tolerance:
-        failures.append(f"grad_norm is {result['grad_norm']:.9g}, but {expected_norm:.9g} in the reference")
-
+    worst = max(result["updates"], key=lambda actual: _nan_as_infinity(actual["gradient_error"]))
     return result | {
-        "gradient_error": gradient_error,
+        "logprob_gap": max(actual["logprob_gap"] for actual in result["updates"]),
+        "gradient_error": worst["gradient_error"],
+        "worst_parameter": worst["worst_parameter"],
         "gradient_tolerance": tolerance,
         "failures": failures,
         "passed": not failures,
     }
 
 
-class _Difference(NamedTuple):
-    """The first element in which one tensor of a trajectory differs from the reference."""
-
-    tensor_name: str
-    position: int  # in the sequence for ids and text log-probs, and in the tensor otherwise
-    description: str
+def _nan_as_infinity(value: float) -> float:
+    return math.inf if math.isnan(value) else value
 
 
-def _describe_mismatch(expected: list[Trajectory], actual: list[Trajectory]) -> str:
-    """Describes the earliest difference in the first trajectory that differs."""
-    if len(expected) != len(actual):
-        return f"{len(actual)} trajectories were stored, and the reference has {len(expected)}"
-    differing = [index for index in range(len(expected)) if digest(expected[index]) != digest(actual[index])]
-    index = differing[0]
-    trajectory = expected[index]
-    # Log-probs often differ before the tokens do, and the earliest difference says most about the cause. Only the ids
-    # and the text log-probs have positions in the sequence, so they go before the other tensors.
-    earliest = min(
-        _differences(trajectory, actual[index]),
-        key=lambda difference: (difference.tensor_name not in ("input_ids", "text_old_log_probs"), difference.position),
-    )
-    return (
-        f"trajectory {index} (group {trajectory.group}, sample {trajectory.sample}), position {earliest.position}: "
-        f"{earliest.description}; {len(differing)} of {len(expected)} differ"
-    )
+def _on_policy_faults(actual: Figures, expected: Figures) -> Iterator[str]:
+    if actual["stale"]:
+        yield f"the sampler doesn't have the current weights: its {actual['stale'][0]} differs from the trained one"
+    if actual["logprob_gap"] != 0:
+        yield f"logprob_gap is {actual['logprob_gap']:.3g}: training doesn't reproduce the old log-probs"
+    elif actual["sha256"] == expected["sha256"] and actual["logprob_gap_actions"] != expected["actions"]:
+        yield f"logprob_gap covers {actual['logprob_gap_actions']} of {expected['actions']} actions"
 
 
-def _differences(expected: Trajectory, actual: Trajectory) -> list[_Difference]:
-    actual_tensors = draws(actual)
-    differences = []
-    for name, expected_tensor in draws(expected).items():
-        actual_tensor = actual_tensors.get(name, expected_tensor[:0])
-        index = _first_differing_index(expected_tensor, actual_tensor)
-        if index is None:
-            continue
-        position = index
-        if name == "text_old_log_probs" and index < len(expected_tensor):
-            position = int(expected.text_positions[index])
-        actual_value = _format_element(actual_tensor, index)
-        expected_value = _format_element(expected_tensor, index)
-        description = f"{name}[{index}] is {actual_value}, and {expected_value} in the reference"
-        differences.append(_Difference(name, position, description))
-    return differences
+def _reference_faults(actual: Figures, expected: Figures) -> Iterator[str]:
+    """Yields the ways in which the trainer's routes, advantages, counts and losses differ from the reference's."""
+    for key, noun in (("routes", "route"), ("teachers", "teacher's prompt"), ("advantages", "advantage")):
+        for index, (value, wanted) in enumerate(zip(actual[key], expected[key], strict=True)):
+            is_close = isinstance(value, float) and math.isclose(value, wanted, rel_tol=1e-9, abs_tol=1e-9)
+            if value != wanted and not is_close:
+                yield f"the {noun} of trajectory {index} is {value}, and {wanted} in the reference"
+                break
+    for name, count in expected["counts"].items():
+        if actual["counts"][name] != count:
+            yield f"{name} trains on {actual['counts'][name]} actions, and on {count} in the reference"
+    for name, loss in expected["losses"].items():
+        allowed = _LOSS_RELATIVE_TOLERANCE * expected["loss_magnitudes"][name] + _LOSS_ABSOLUTE_TOLERANCE
+        if not abs(actual["losses"][name] - loss) <= allowed:
+            yield f"the loss of {name} is {actual['losses'][name]:.6g}, and {loss:.6g} in the reference"
+    # The plain process found these in the trainer's loss code, which the case runs too.
+    yield from expected["faults"]
 
 
-def _first_differing_index(expected: Tensor, actual: Tensor) -> int | None:
-    """Returns the flat index of the first difference, or None. Elements are compared by bytes, so -0 differs from 0."""
-    pairs = zip(expected.flatten().numpy(), actual.flatten().numpy(), strict=False)
-    for index, (expected_value, actual_value) in enumerate(pairs):
-        if expected_value.tobytes() != actual_value.tobytes():
-            return index
-    if expected.shape != actual.shape:
-        return min(expected.numel(), actual.numel())
-    return None
-
-
-def _format_element(tensor: Tensor, index: int) -> str:
-    """Formats one element for a message. A float comes with its bits, since two may differ in only the last one."""
-    if index >= tensor.numel():
-        return "missing"
-    value = tensor.flatten()[index].item()
-    if tensor.is_floating_point():
-        return f"{value:.9g} (0x{struct.pack('>f', value).hex()})"
-    return str(value)
+def _step_faults(actual: Figures, expected: Figures, tolerance: float) -> Iterator[str]:
+    """Yields what is wrong with the gradient that the optimizer got, and with what it did with that gradient."""
+    # Some backends sum the squares for the norm in float32, so the norm gets a looser limit than the gradient.
+    norm_tolerance = max(tolerance, 1e-3) * expected["grad_norm"]
+    # Both comparisons are negated so that a NaN fails them.
+    if not actual["gradient_error"] <= tolerance:
+        yield (
+            f"the gradient is {actual['gradient_error']:.3g} away from one process's SUM, relative in norm "
+            f"(allowed: {tolerance:g}), and differs most in {actual['worst_parameter']}"
+        )
+    elif not abs(actual["grad_norm"] - expected["grad_norm"]) <= norm_tolerance:
+        yield f"grad_norm is {actual['grad_norm']:.9g}, but {expected['grad_norm']:.9g} in the plain process"
+    wrongly_stepped = set(expected["unused"]) & {*actual["stepped"], *actual["misstepped"]}
+    if wrongly_stepped:
+        yield f"{min(wrongly_stepped)} was stepped, though no sample used it"
+    elif actual["misstepped"]:
+        yield f"the step of {actual['misstepped'][0]} is not the one that AdamW takes for its gradient"

@@ -1,4 +1,4 @@
-"""The verifier's top level sets up the job, compares every case with the reference, and writes the report."""
+"""The verifier's top level sets up the job, compares every case with a plain process, and writes the report."""
 
 import json
 import math
@@ -13,12 +13,14 @@ import torch
 
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.commands.verify import reward
+from mmcot_ds.commands.verify.case_process import run_case
 from mmcot_ds.commands.verify.case_runner import CaseRunner
 from mmcot_ds.commands.verify.cases import BACKENDS, MODES, Case, build_cases, ordered_cases
-from mmcot_ds.commands.verify.compare import compare_with_reference, gradient_tolerance, load_result
+from mmcot_ds.commands.verify.compare import compare_case, gradient_tolerance, load_result
 from mmcot_ds.commands.verify.history import first_difference, run_history
+from mmcot_ds.commands.verify.plain_process import run_plain_process
+from mmcot_ds.commands.verify.scenario import RESULT, UPDATES
 from mmcot_ds.commands.verify.table import print_report
-from mmcot_ds.commands.verify.workers import RESULT, run_case, run_reference
 from mmcot_ds.config.loader import override
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.errors import InputError
@@ -34,15 +36,18 @@ _HASHED_REWARD = {
     "reward.weights": None,
     "routing.threshold": 0.5,
 }
-# These settings give one optimizer step on the backend's own reduction. With beta1 at 0 and no clipping, AdamW's first
-# moment after that step is the gradient itself.
+# These settings give each update one optimizer step, on the backend's own reduction. With beta1 at 0 and no clipping,
+# AdamW's first moment after that step is the gradient itself.
 _READABLE_GRADIENT = {
+    "run.updates": len(UPDATES),
     "trainer.ordered_sum": False,
     "trainer.steps_per_batch": 1,
     "trainer.passes": 1,
     "trainer.betas": [0, 0.999],
     "trainer.max_grad_norm": 0,
 }
+# With the usual decay, one step would move a moving-average teacher too little to change a bfloat16 weight.
+_FAST_AVERAGE = {"teacher.average_decay": 0.75}
 
 
 def verify(
@@ -53,7 +58,7 @@ def verify(
     modes: Sequence[str] | None = None,
     updates: int | None = None,
 ) -> bool:
-    """Compares the job's first update under each case with a plain process, and returns whether they all agree.
+    """Compares the job's first two updates under each case with a plain process, and returns whether they all agree.
 
     With `updates`, it also compares that many updates under the ordered sum, for each backend and world size. The
     report is printed, and written to report.json in `output`.
@@ -74,7 +79,7 @@ def verify(
     environment = _describe_environment(device)
 
     report: dict[str, Any] = {"passed": False, **environment, "dtype": job.config.model.dtype}
-    report |= _compare_one_update(CaseRunner(job, _READABLE_GRADIENT, environment, output), cases)
+    report |= _compare_updates(CaseRunner(job, _READABLE_GRADIENT | _FAST_AVERAGE, environment, output), cases)
     results = report["cases"]
     if updates is not None:
         runner = CaseRunner(job, {"run.updates": updates}, environment, output)
@@ -88,11 +93,12 @@ def verify(
     return report["passed"]
 
 
-def _compare_one_update(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]:
-    """Compares the samples and the gradient of the first update, and returns that part of the report."""
-    reference = runner.run_reference("reference", run_reference)
+def _compare_updates(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]:
+    """Compares the samples, the losses and the gradient of each update, and returns that part of the report."""
+    reference = runner.run_plain("reference", run_plain_process)
     expected = load_result(reference)
-    if not 0 < expected["grad_norm"] < math.inf:
+    # If the reference has a gradient and the trainer's loss has none, that is a fault, which each case reports.
+    if not 0 < expected["grad_norm"] < math.inf and not expected["updates"][0]["faults"]:
         raise InputError(
             f"The reference gradient has the norm {expected['grad_norm']}, so there is nothing to compare. "
             "GRPO needs groups whose samples differ. OPD needs a teacher that differs from the student and, under "
@@ -100,14 +106,14 @@ def _compare_one_update(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]
         )
 
     def compare(case: Case, folder: Path) -> dict[str, Any]:
-        return compare_with_reference(folder, reference, gradient_tolerance(runner.config.model.dtype, case))
+        return compare_case(folder, reference, gradient_tolerance(runner.config.model.dtype, case))
 
     return {"reference": expected, "cases": runner.run_cases(cases, partial(run_case, reference), compare)}
 
 
 def _compare_ordered_updates(runner: CaseRunner, cases: list[Case]) -> dict[str, Any]:
     """Compares the state after each update under the ordered sum, and returns that part of the report."""
-    reference = runner.run_reference("reference-ordered", partial(run_history, plain=True))
+    reference = runner.run_plain("reference-ordered", partial(run_history, plain=True))
     expected = json.loads((reference / RESULT).read_text())
     # The hashes of every tensor after every update are too many for the report, so they are taken out of each result.
     expected_updates = expected.pop("updates")

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from mmcot_ds.artifacts.files import write_atomically
 from mmcot_ds.artifacts.phases import peak_memory_gib
-from mmcot_ds.commands.verify.plain import PlainBackend
-from mmcot_ds.commands.verify.workers import RESULT, randomise_adapters
+from mmcot_ds.commands.verify.plain_backend import PlainBackend
+from mmcot_ds.commands.verify.promises import SAME_RUN, broken
+from mmcot_ds.commands.verify.scenario import RESULT, randomise_adapters
 from mmcot_ds.config.schema import Config
 from mmcot_ds.core.serialization import digest
 from mmcot_ds.core.trajectory import Groups
@@ -91,8 +92,9 @@ def _hash_state(shards: list[Shard], averages: Mapping[str, Tensor], context: Pr
 def first_difference(expected: list[dict[str, Any]], actual: list[dict[str, Any]]) -> str | None:
     """Describes the first update in which two histories differ, if they do."""
     for number, pair in enumerate(zip(expected, actual, strict=True), 1):
-        if faults := _differences(*pair):
-            return f"in update {number}, {'; '.join(faults)}"
+        faults = _differences(*pair)
+        if faults:
+            return broken(SAME_RUN, number, "; ".join(faults))
     return None
 
 

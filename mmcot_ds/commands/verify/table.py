@@ -14,7 +14,7 @@ _WIDTH = 180
 
 def print_report(report: dict[str, Any]) -> None:
     """Prints a table of the cases, then each failure, and last whether the verifier passed."""
-    _print_table(_one_update_table(report))
+    _print_table(_cases_table(report))
     cases = report["cases"]
     if "ordered" in report:
         _print_table(_ordered_sum_table(report["ordered"]))
@@ -26,13 +26,13 @@ def print_report(report: dict[str, Any]) -> None:
     print(f"{'PASSED' if report['passed'] else 'FAILED'}: {agreeing} of {len(cases)} cases agree.")
 
 
-def _one_update_table(report: dict[str, Any]) -> Table:
+def _cases_table(report: dict[str, Any]) -> Table:
     on_gpu = report["device"] != "cpu"
     setting_headings = ["slots", "graphs" if on_gpu else "threads"]
-    figure_headings = ["sampled by rank", "images", "SHA-256", "gap", "grad error", "seconds", "peak GiB"]
+    figure_headings = ["sampled by rank", "images", "SHA-256 by update", "gap", "grad error", "seconds", "peak GiB"]
     table = _new_table("case", *setting_headings, *figure_headings, "")
     reference = report["reference"]
-    table.add_row("plain process", "", "", "", "", _short_hash(reference), "", "", *_cost(reference), "")
+    table.add_row("plain process", "", "", "", "", _update_hashes(reference), "", "", *_cost(reference), "")
     for case in report["cases"]:
         graphs = "on" if case["cuda_graphs"] else "off"
         settings = [str(case["slots"]), graphs if on_gpu else str(case["threads"])]
@@ -40,7 +40,7 @@ def _one_update_table(report: dict[str, Any]) -> Table:
             figures = [
                 _format_producers(case["producers"]),
                 ",".join(map(str, case["images_trained"])),
-                _short_hash(case),
+                _update_hashes(case),
                 f"{case['logprob_gap']:.2g}",
                 f"{case['gradient_error']:.1e}",
                 *_cost(case),
@@ -85,6 +85,10 @@ def _format_producers(ranks: list[int]) -> str:
 
 def _short_hash(result: dict[str, Any]) -> str:
     return result["sha256"][:12]
+
+
+def _update_hashes(result: dict[str, Any]) -> str:
+    return " ".join(update["sha256"][:8] for update in result["updates"])
 
 
 def _cost(result: dict[str, Any]) -> list[str]:

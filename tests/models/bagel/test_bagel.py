@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import planted_bugs
 import pytest
 import torch
 from helpers import (
@@ -132,6 +133,27 @@ def test_the_verifier_passes(job, tmp_path):
     config = job(objective="hybrid", model__dtype="bfloat16", model__vision__train=True)
     report = verified(config, tmp_path, [1, 2], ["static-uncached", "dynamic-cached"])
     assert all(sum(case["images_trained"]) > 1 for case in report["cases"])
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("objective", "changes"),
+    [
+        ("both", {"grpo__variant": "cispo", "grpo__kl_weight": 0.3, "rollout__flow__renorm": "text_channel"}),
+        ("opd", {"rollout__flow__noise": 0, "rollout__flow__renorm": "channel", "rollout__flow__image_guidance": 1}),
+    ],
+)
+def test_the_verifiers_reference_agrees_on_every_loss_of_flow_steps(job, tmp_path, objective, changes):
+    config = job(objective=objective, rollout__prompts=1, **FIRST_IMAGE | changes)
+    assert driver.verify(config, tmp_path, ["fsdp2"], [1], ["static-cached"])
+
+
+@pytest.mark.ranks
+def test_the_verifier_names_a_planted_bug_in_flow_steps(job, tmp_path, monkeypatch, capsys):
+    planted_bugs.plant(planted_bugs.flow_steps_with_half_the_variance, monkeypatch)
+    assert not driver.verify(job(rollout__prompts=1, **FIRST_IMAGE), tmp_path, ["fsdp2"], [1], ["static-cached"])
+    message = "promise 3 (SUM semantics) is broken: in update 1, the loss's gradient at the image head is "
+    assert message in capsys.readouterr().out
 
 
 @pytest.mark.ranks

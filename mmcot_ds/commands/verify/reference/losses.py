@@ -1,0 +1,170 @@
+"""Adds up a batch's losses, and differentiates them with respect to the output of the student's heads."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmcot_ds.commands.verify.reference import formulas
+from mmcot_ds.commands.verify.reference.formulas import Outputs, Terms
+from mmcot_ds.commands.verify.reference.samples import Sample, count, denominator
+from mmcot_ds.config.schema import Config
+from mmcot_ds.core.randomness import normals
+from mmcot_ds.core.trajectory import Trajectory
+
+# A model runs on one trajectory. Its result gives a head's output for a modality and a slice of that head's rows.
+Heads = Callable[[str, slice], Tensor]
+Model = Callable[[Trajectory], Heads]
+
+_CHUNK_ACTIONS = 128  # This bounds the size of the float64 tables of [actions, vocabulary].
+_DIRECTIONS = 8
+_LOG_RATIOS = (0.1, -0.3, 0.0, 0.6, 0.23, -0.1, 2.0, -0.9)
+
+
+def trial_log_ratios(trajectory: Trajectory, modality: str) -> Tensor:
+    """Returns made-up log-ratios to the old policy, on both sides of the usual clips, with one for each action.
+
+    In a real first step every ratio is 1, which would leave the clips and the variants of the ratio unchecked.
+    """
+    places = torch.arange(trajectory.actions[modality]) + trajectory.group + trajectory.sample
+    return torch.tensor(_LOG_RATIOS)[places % len(_LOG_RATIOS)] * (-1) ** (trajectory.sample // 2)
+
+
+def project(gradient: Tensor) -> Tensor:
+    """Reduces each row of a head's gradient to its products with a few fixed random directions, on the CPU."""
+    return (gradient @ _directions(gradient.shape[1], gradient.device).to(gradient.dtype)).double().cpu()
+
+
+@cache
+def _directions(width: int, device: torch.device) -> Tensor:
+    return normals((width, _DIRECTIONS), "verify", "directions").to(device)
+
+
+class HeadGradient(NamedTuple):
+    """The projected gradient at a head's output, with a row for each of its rows in one trajectory."""
+
+    exact: Tensor  # computed in float64
+    rounded: Tensor  # computed in float32, which shows how far rounding alone can move it
+    is_at_clip: Tensor
+
+
+class _Piece(NamedTuple):
+    """Consecutive actions of one trajectory in one modality, whose loss is computed together."""
+
+    actions: slice
+    rows: slice  # of the head's output
+    terms: Callable[[Outputs], Terms]
+    clip: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Models:
+    """The models that the losses read."""
+
+    student: Model
+    teacher: Model | None
+    initial: Model | None
+    vocabulary: int  # The text head may have more outputs than there are tokens.
+
+
+class BatchLoss:
+    """Computes the losses of a batch as they are on-policy, and their gradient under `trial_log_ratios`."""
+
+    def __init__(self, samples: Sequence[Sample], models: Models, config: Config) -> None:
+        self._models = models
+        self._config = config
+        self.denominators = {name: denominator(name, samples, config) for name in config.components}
+        self.losses = dict.fromkeys(config.components, 0.0)
+        self.magnitudes = dict.fromkeys(config.components, 0.0)  # the losses, if no two actions cancelled
+        self.gradients: dict[tuple[int, int, str], HeadGradient] = {}  # by group, sample and modality
+        for sample in samples:
+            self._add(sample)
+
+    def _add(self, sample: Sample) -> None:
+        trajectory = sample.trajectory
+        models = self._models
+        student = teacher = initial = models.student(trajectory)
+        if models.teacher is not None and sample.teacher_prompt is not None:
+            teacher = models.teacher(trajectory.after(sample.teacher_prompt))
+        if models.initial is not None:
+            initial = models.initial(trajectory)
+        gradients = defaultdict(list)
+        for modality, piece in self._pieces(trajectory):
+            outputs = Outputs(*(heads(modality, piece.rows) for heads in (student, teacher, initial)))
+            gradients[modality].append(self._add_piece(sample, modality, piece, outputs))
+        for modality, parts in gradients.items():
+            self.gradients[(*trajectory.key, modality)] = HeadGradient(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _add_piece(self, sample: Sample, modality: str, piece: _Piece, outputs: Outputs) -> HeadGradient:
+        log_ratios = trial_log_ratios(sample.trajectory, modality)
+        if self._config.grpo.variant == "gspo":
+            log_ratios = log_ratios.mean().expand_as(log_ratios)
+        gradients = []
+        for dtype in (torch.float32, torch.float64):
+            converted = Outputs(*(output.to(dtype, copy=True) for output in outputs))
+            converted.student.requires_grad_()
+            terms = piece.terms(converted)
+            trial = self._component_losses(sample, modality, piece, terms, log_ratios[piece.actions].to(terms.log_prob))
+            total = converted.student[:0].sum()
+            for name, losses in trial.items():
+                total = total + self._config.loss[name] * losses.sum()
+            gradients.append(project(torch.autograd.grad(total, converted.student)[0]))
+        on_policy = self._component_losses(sample, modality, piece, terms, torch.zeros_like(terms.log_prob))
+        for name, losses in on_policy.items():
+            self.losses[name] += losses.sum().item()
+            self.magnitudes[name] += losses.abs().sum().item()
+        rounded, exact = gradients
+        rows_per_action = len(exact) // len(terms.is_at_clip)
+        return HeadGradient(exact, rounded, terms.is_at_clip.cpu().repeat_interleave(rows_per_action))
+
+    def _component_losses(
+        self, sample: Sample, modality: str, piece: _Piece, terms: Terms, log_ratios: Tensor
+    ) -> dict[str, Tensor]:
+        """Returns each action's share of the loss of every component that trains on these actions."""
+        config = self._config
+        shares = {}
+        for name in config.components:
+            if not name.endswith(f"/{modality}") or not count(name, sample, config):
+                continue
+            if name.startswith("opd/"):
+                losses = terms.distillation
+            else:
+                losses = formulas.grpo_loss(terms, log_ratios, sample.advantage, piece.clip, config)
+                if config.grpo.variant in ("original", "gspo"):
+                    losses = losses / sample.trajectory.actions[modality]
+            shares[name] = losses / self.denominators[name]
+        return shares
+
+    def _pieces(self, trajectory: Trajectory) -> Iterator[tuple[str, _Piece]]:
+        """Yields all the actions of a trajectory, each modality's in the order of its head's rows."""
+        config = self._config
+        grpo = config.grpo
+        text_ids = trajectory.text_ids[:, None]
+        for rows in _chunks(len(text_ids)):
+            terms = self._softmax_terms(text_ids[rows], self._models.vocabulary, config.rollout.temperature)
+            yield "text", _Piece(rows, rows, terms, (grpo.clip_low, grpo.clip_high))
+        codes = trajectory.sampled_visual_codes
+        for rows in _chunks(len(codes)):
+            terms = self._softmax_terms(codes[rows], None, config.rollout.image_temperature)
+            yield "image", _Piece(rows, rows, terms, (grpo.image_clip_low, grpo.image_clip_high))
+        steps = [(block, step) for block in trajectory.flows for step in range(block.action_count)]
+        rows = slice(0, 0)
+        for action, (block, step) in enumerate(steps):
+            contexts = formulas.flow_contexts(float(block.times[step]), config.rollout.flow)
+            rows = slice(rows.stop, rows.stop + contexts * len(block.states[step]))
+            terms = partial(formulas.flow_terms, block=block, step=step, config=config)
+            yield "image", _Piece(slice(action, action + 1), rows, terms, (grpo.flow_clip, grpo.flow_clip))
+        if len(codes) + len(steps) != trajectory.actions["image"]:
+            raise NotImplementedError("The verifier's reference has formulas only for images of codes or flow steps.")
+
+    def _softmax_terms(self, chosen: Tensor, choices: int | None, temperature: float) -> Callable[[Outputs], Terms]:
+        opd = self._config.opd
+        return partial(formulas.softmax_terms, chosen=chosen, choices=choices, temperature=temperature, opd=opd)
+
+
+def _chunks(actions: int) -> list[slice]:
+    return [slice(start, min(start + _CHUNK_ACTIONS, actions)) for start in range(0, actions, _CHUNK_ACTIONS)]
