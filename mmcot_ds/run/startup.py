@@ -117,6 +117,8 @@ def _prepare_and_claim(
         mode = wandb_mode(config.tracking)
         if not is_claimed:
             cleanup.enter_context(run.claim())
+        for note in job.notes:
+            logger.warning(note)
         for split in (job.train, job.eval):
             if split is not None and split.skipped:
                 message = "Skipping %d of %d rows as too long. The first: %s"

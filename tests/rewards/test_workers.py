@@ -11,6 +11,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
@@ -18,9 +19,13 @@ from PIL import Image
 
 from mmcot_ds import InputError
 from mmcot_ds.config.rewards import RewardConfig
+from mmcot_ds.core import event_loop
+from mmcot_ds.core.worker.client import Call, Worker
 from mmcot_ds.core.worker.inheritance import RankSettings
+from mmcot_ds.rewards.builtin import builtin_rewards
 from mmcot_ds.rewards.calling import call_all
 from mmcot_ds.rewards.functions import load_rewards
+from mmcot_ds.rewards.loading import add_rewards
 
 IMPORTS = "import asyncio, contextlib, logging, os, pathlib, re, signal, subprocess, sys, threading, time\n"
 TIMED_OUT = "it took longer than reward.timeout_seconds"
@@ -123,6 +128,13 @@ def test_a_built_in_reward_is_stopped_even_when_judged_from_another_thread():
     rewards = load_rewards(RewardConfig(functions=["format"], format_pattern="(a+)+$", timeout_seconds=1))
     with ThreadPoolExecutor(1) as executor:
         assert executor.submit(scores, rewards, "a" * 99 + "b", "a").result() == [TIMED_OUT, 1]
+
+
+def test_the_worker_of_the_built_in_rewards_starts_without_torch():
+    functions = builtin_rewards(RewardConfig())
+    worker = Worker(set_up=Call("Loading", partial(add_rewards, functions)))
+    assert not event_loop.run(worker.call(Call("Probe", partial(eval, "'torch' in __import__('sys').modules"))))
+    worker.close()
 
 
 def test_a_new_worker_runs_the_code_that_the_run_began_with_and_repeats_waiting_calls(load, tmp_path):

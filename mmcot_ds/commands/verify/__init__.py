@@ -39,10 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    args.overrides.insert(0, "run.output_dir=runs/verify")  # The user's own overrides come later, and win.
     config = load_job_config(args)
     refuse_launcher("The verifier")
     from mmcot_ds.commands.verify.driver import verify
 
-    output = Path(args.output_dir or "runs/verify")
+    output = Path(config.run.output_dir).expanduser()
     passed = verify(config, output, args.backends, args.world_sizes, args.modes, args.updates)
     sys.exit(0 if passed else 1)

@@ -1,7 +1,8 @@
 """The built-in rewards that check an answer or a format.
 
-They run in the rank's own process, on whatever a model writes. So every regular expression in this package either
-consumes what it scans or looks at a bounded window, which keeps the time linear in the completion's length.
+They run on whatever a model writes, and a call that runs out of time fails for its whole group. So every regular
+expression in this package either consumes what it scans or looks at a bounded window, which keeps the time linear in
+the completion's length.
 """
 
 from mmcot_ds.rewards.builtin.completion import text_of

@@ -3,8 +3,6 @@
 import logging
 import math
 
-import torch.distributed as dist
-
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.data.rows import Row
 from mmcot_ds.rewards.builtin.numbers import is_ambiguous
@@ -44,6 +42,8 @@ def check_references(name: str, rows: list[Row]) -> None:
     )
     if len(hopeless) == len(rows):
         raise InputError(message)
+    import torch.distributed as dist  # A reward's worker imports this package, and must start without torch.
+
     if not dist.is_initialized() or dist.get_rank() == 0:  # Every rank checks the same rows.
         logger.warning("%s", message)
 
