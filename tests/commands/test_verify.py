@@ -37,7 +37,7 @@ pytestmark = pytest.mark.ranks
 def verify(assets, output, *flags, **settings):
     """Through the command line. Returns the exit status and the report."""
     with pytest.raises(SystemExit) as stop:
-        main(["verify", *as_arguments(small_settings(assets, output, **settings)), "--output-dir", str(output), *flags])
+        main(["verify", *as_arguments(small_settings(assets, output, **settings)), *flags])
     return stop.value.code, json.loads((output / "report.json").read_text())
 
 

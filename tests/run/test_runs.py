@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import reference
 import torch
-from helpers import BACKENDS, LONG, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_model
+from helpers import BACKENDS, LONG, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_jsonl, write_model
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -115,6 +115,14 @@ def test_an_export_from_zero3_gives_the_log_probs_of_the_next_rollout(configure,
 def train_under_both_backends(first, second):
     train(first)
     train(second)
+
+
+@pytest.mark.ranks
+def test_the_log_says_once_which_of_two_columns_is_the_answer(configure, tmp_path):
+    row = {"prompt": "1+2=", "answer": "4", "reward_model": {"ground_truth": "3"}}
+    write_jsonl(tmp_path / "data.jsonl", [row] * 4)
+    config = configure(data__train=tmp_path / "data.jsonl", reward__functions=["final_number"], run__updates=1)
+    assert run_training(config, 2).count("the answer is taken from 'reward_model.ground_truth', not from 'answer'") == 1
 
 
 @pytest.mark.ranks
