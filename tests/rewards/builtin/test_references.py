@@ -57,8 +57,8 @@ def test_rows_that_can_never_be_right_are_counted_and_named(name, hopeless, monk
     [warning] = warnings
     assert re.match(rf"Reward '{name}' can never score 7 of 8 rows .*: d, line 2 .*line 6 .*; and 2 more\.", warning)
 
-    monkeypatch.setattr(references.dist, "is_initialized", lambda: True)
-    monkeypatch.setattr(references.dist, "get_rank", lambda: 1)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 1)
     check_references(name, rows)
     assert warnings == [warning]
 
