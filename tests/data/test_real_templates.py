@@ -90,6 +90,7 @@ class Case:
         return [self.tokenizer.decode([token for token, _ in run]) for is_trained, run in runs if is_trained]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_ids_agree_and_just_the_assistants_turns_are_trained(model, name):
     case = Case(model, name)
@@ -108,6 +109,7 @@ def test_ids_agree_and_just_the_assistants_turns_are_trained(model, name):
         assert set(ends) <= set(case.tokenizer.get_added_vocab().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MARKED)
 def test_the_trained_positions_are_those_that_trl_marks(model, name):
     """TRL also marks the newline after a turn, which no model samples. It splits an empty thought's newlines apart."""

@@ -109,6 +109,7 @@ def plain_swiglu(gate, up):
     return F.silu(gate) * up
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bias", "ranks"),
     [
@@ -170,6 +171,7 @@ def test_a_new_adapter_changes_no_bit(noise):
     assert same_bytes(ops.add_mlp(x, x, *adapted), ops.add_mlp(x, x, *plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 3])
 def test_frozen_weights_change_no_other_gradient(noise, rank):
     for case in fused_cases(noise, 5, ranks=[rank] * 3):

@@ -19,6 +19,7 @@ def frequencies(log_probs, **truncation):
     return tokens.bincount(minlength=log_probs.shape[1]).cpu() / DRAWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.8), (40, 0.5), (1, 1.0), (10_000, 1e-9)])
 def test_draws_follow_the_distribution_that_transformers_would_sample(top_k, top_p):
     log_probs = (torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2).log_softmax(-1)

@@ -133,6 +133,7 @@ def test_verls_signature(judge, kind):
         judge(source, rows=[Row("d", "a", {})])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "wait", "threads"),
     [

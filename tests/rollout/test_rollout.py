@@ -23,6 +23,7 @@ def digests(trajectories):
     return [digest(trajectory) for trajectory in trajectories]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_slots_and_graphs_change_no_bit_and_training_reproduces_them(assets, family, dtype):

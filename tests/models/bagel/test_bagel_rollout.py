@@ -42,6 +42,7 @@ def test_large_images_have_the_same_bits_in_any_batch_and_on_any_threads(job, dt
     assert digests[0] == digests[1] and trajectories[0].flows[0].pixels.shape == (384, 400, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ask", ["token", "marker", "always"])
 def test_how_a_model_asks_for_an_image(job, ask, monkeypatch):
     monkeypatch.setitem(STEPS_AHEAD, "cpu", 1)  # so that the image follows a step too many
