@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Protocol
@@ -124,13 +124,24 @@ class ProbeBuilder:
         k = self.noise(length, key_heads, head_dim)
         v = self.noise(length, key_heads, head_dim)
 
+        decode_steps = [slice(position, position + 1) for position in (0, 37, 63, 64, length // 2)]
+        decode_steps.append(slice(length - 3, length))
+
         def attend(part: slice) -> Tensor:
-            layout = AttentionLayout.causal([torch.arange(part.stop)], [part.stop - part.start], self.device)
+            layout = self._decode_layout(part) if part in decode_steps else self._prefill_layout(part)
             return ops.attention(q[part].clone(), k, v, layout, options)
 
-        decode_steps = [slice(position, position + 1) for position in (0, 37, 63, 64, length // 2, length - 1)]
         prefills = [slice(50, 131), slice(length // 3, length // 2)]
         return Probe("attention", attend, parts=decode_steps + prefills, whole=slice(0, length))
+
+    def _prefill_layout(self, positions: slice) -> AttentionLayout:
+        return AttentionLayout.causal([torch.arange(positions.stop)], [positions.stop - positions.start], self.device)
+
+    def _decode_layout(self, positions: slice) -> AttentionLayout:
+        """Makes each position the end of a sequence of its own. What comes before them all is their shared prompt."""
+        tables = [torch.arange(position + 1) for position in range(positions.start, positions.stop)]
+        shared = torch.tensor([0] + [positions.start] * (len(tables) - 1), dtype=torch.int32, device=self.device)
+        return replace(AttentionLayout.causal(tables, [1] * len(tables), self.device), shared_entries=shared)
 
     def row_probe(self, name: str, kernel: Callable[..., Tensor], *inputs: Tensor) -> Probe:
         """Returns the probe of a kernel that computes each row of its result from the same row of its inputs."""

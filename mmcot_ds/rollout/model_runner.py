@@ -209,6 +209,7 @@ class ModelRunner:
         numbers = torch.arange(len(rows) + 1, dtype=torch.int32, device=self.device)
         table_starts = (step.slots * self.cache.longest_sequence).int()
         last_visible = step.indices.int()
+        shared_entries = step.shared_keys.int()
         key_rows = dict(zip(self.cache.windows, step.key_rows, strict=True))
         layouts = {}
         for window, tables in self.cache.tables.items():
@@ -221,6 +222,7 @@ class ModelRunner:
                 max_queries=1,
                 max_keys=self.cache.longest_sequence,
                 derived={},
+                shared_entries=shared_entries,
             )
         layout = layouts[self.cache.windows[0]]
         state_slots = step.state_slots
@@ -234,6 +236,7 @@ class ModelRunner:
                 table_starts=table_starts[first_rows],
                 max_queries=LONGEST_RUN,
                 derived={},
+                shared_entries=None,
             )
             state_slots = state_slots[first_rows]
         return TokenBatch(rows, layout, cache=CacheAccess(self.cache, layouts, key_rows, state_slots.int()))

@@ -29,6 +29,8 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "numpy
 # token ids, and the job that resumes it records what has been corrected since.
 _TOKEN_IDS = "token_ids"
 _CORRECTIONS = "corrections"
+# This is raised whenever a GPU's forward pass gets other bits, so that a resume samples its stored rollouts again.
+_GPU_KERNELS_VERSION = 2
 
 Comparison = dict[str, Any]  # in the form in which the audit stores it
 
@@ -51,6 +53,8 @@ def job_provenance(job: Job, device: torch.device) -> Provenance:
         "trainer.ordered_sum": job.config.trainer.ordered_sum,
         _TOKEN_IDS: job.train.packed.token_hash,
     }
+    if on_gpu:
+        environment["versions.gpu-kernels"] = _GPU_KERNELS_VERSION
     stored = RunDirectory(Path(job.config.run.output_dir).expanduser()).provenance()
     if stored is not None and _TOKEN_IDS not in stored.environment:
         environment[_CORRECTIONS] = _corrections_since_format_1(job)

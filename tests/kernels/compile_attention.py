@@ -4,13 +4,14 @@ Triton's compiler refuses some code that its interpreter runs, so every option i
 """
 
 import json
+from dataclasses import replace
 
 import torch
 import triton
 from compile_layer import H100, TRITON_RUN, H100Driver, empty
 
 from mmcot_ds.kernels import cuda, ops
-from mmcot_ds.kernels.cuda.flash import forward, tiling
+from mmcot_ds.kernels.cuda.flash import segmented, tiling
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 
 
@@ -23,10 +24,17 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100Driver())
     triton.JITFunction.run = compile_only
     ops.kernels_for = lambda x: cuda
-    tiling.limits = forward.limits = lambda device: H100
+    tiling.limits = segmented.limits = lambda device: H100
     options = AttentionOptions(window=2000, causal=True, soft_cap=50.0)
     k = empty(3000, 2, 256).requires_grad_()
     for queries in (1, 100):
         layout = AttentionLayout.causal([torch.arange(3000)], [queries], k.device)
         out = ops.attention(empty(queries, 8, 256), k, k, layout, options)
+    out.sum().backward()
+
+    k = empty(3000, 2, 128).requires_grad_()
+    for queries in (1, 200):
+        layout = AttentionLayout.causal([torch.arange(3000)], [queries], k.device)
+        layout = replace(layout, shared_entries=torch.zeros(1, dtype=torch.int32))
+        out = ops.attention(empty(queries, 8, 128), k, k, layout)
     out.sum().backward()

@@ -2,8 +2,10 @@
 
 import json
 import os
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 
 import pytest
 import torch
@@ -92,11 +94,67 @@ def test_attention_with_large_heads(noise, monkeypatch, dim, window, segments):
 
         tilings = tiling._HOPPER_HEADS_OF_256 if dim == 256 else tiling._HOPPER_HEADS_OF_512
         for kernels in ("forward", "backward"):
-            monkeypatch.setattr(f"mmcot_ds.kernels.cuda.flash.{kernels}.tilings_for", lambda q: tilings)
+            monkeypatch.setattr(f"mmcot_ds.kernels.cuda.flash.{kernels}.tilings_for", lambda *_: tilings)
     options = AttentionOptions(window=window)
     layout, visible = shared_prefix_layout(q.device, window=window)
     formula = partial(dense_attention, visible, options)
     check_against(lambda q, k, v: ops.attention(q, k, v, layout, options), formula, q, k, v)
+
+
+@pytest.fixture
+def gathered(noise, monkeypatch):
+    """Makes these short sequences take the way of long ones on Hopper, whose keys are gathered first."""
+    x = noise(1)
+    if not ops.fuses(x) or (x.is_cuda and (x.dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9)):
+        pytest.skip("only for Hopper in bfloat16, and for Triton's interpreter")
+    from mmcot_ds.kernels.cuda.flash import tiling
+
+    for kernels in ("forward", "backward"):
+        monkeypatch.setattr(
+            f"mmcot_ds.kernels.cuda.flash.{kernels}.tilings_for", lambda *_: tiling._HOPPER_LONG_SEQUENCES
+        )
+
+
+@pytest.mark.parametrize(("dim", "bidirectional", "most_splits"), [(64, True, 1), (128, False, 4)])
+@pytest.mark.parametrize("segments", [128], indirect=True)
+@pytest.mark.slow
+def test_attention_on_gathered_keys(noise, gathered, monkeypatch, dim, bidirectional, most_splits, segments):
+    monkeypatch.setattr("mmcot_ds.kernels.cuda.flash.gathered_backward._MOST_SPLITS", most_splits)
+    q, k, v = noise(143, 6, dim), noise(143, 2, dim), noise(143, 2, dim)
+    layout, visible = shared_prefix_layout(q.device, bidirectional)
+    formula = partial(dense_attention, visible, AttentionOptions())
+    check_against(lambda q, k, v: ops.attention(q, k, v, layout), formula, q, k, v)
+
+
+@pytest.mark.slow
+def test_gathered_keys_with_whole_tiles_of_queries_between_partial_ones(noise, gathered):
+    q, k, v = noise(290, 2, 64), noise(290, 1, 64), noise(290, 1, 64)
+    lengths = [20, 261, 9]
+    layout = AttentionLayout.causal(torch.arange(290).split(lengths), lengths, q.device)
+    visible = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths)).to(q.device, torch.bool)
+    formula = partial(dense_attention, visible, AttentionOptions())
+    check_against(lambda q, k, v: ops.attention(q, k, v, layout), formula, q, k, v)
+
+
+@pytest.mark.parametrize("segments", [64], indirect=True)
+@pytest.mark.slow
+def test_reading_a_shared_prompt_once_changes_no_bit(noise, segments):
+    """The groups straddle the blocks of eight sequences that share a tile. One prompt ends where a segment does."""
+    prompts = torch.arange(528).split([128, 200, 30, 170])
+    group_of_sequence = [0] * 3 + [1] * 7 + [2] * 2 + [3]
+    tables = [
+        torch.cat([prompts[group], 528 + 70 * number + torch.arange(1 + 5 * number)])
+        for number, group in enumerate(group_of_sequence)
+    ]
+    q, k, v = noise(13, 7, 16), noise(1440, 1, 16), noise(1440, 1, 16)
+    layout = AttentionLayout.causal(tables, [1] * 13, q.device)
+    shared = [len(prompts[group]) if group == before else 0 for before, group in pairwise([None, *group_of_sequence])]
+    sharing = replace(layout, shared_entries=torch.tensor(shared, dtype=torch.int32, device=q.device))
+    together, apart = ops.attention(q, k, v, sharing), ops.attention(q, k, v, layout)
+    if ops.fuses(q) and not q.is_cuda:
+        assert relative_error(together, apart) < 1e-6
+    else:
+        assert same_bytes(together, apart)
 
 
 def test_decoding_from_a_scattered_cache_gives_the_bits_of_the_packed_pass(noise, segments):
@@ -142,11 +200,12 @@ def test_decoding_in_a_window_has_the_bits_of_training_and_reads_no_freed_key(no
 
 
 @pytest.mark.ranks
-def test_heads_of_256_compile_for_an_h100_and_fit_its_shared_memory(monkeypatch):
+def test_heads_of_256_and_gathered_keys_compile_for_an_h100_and_fit_its_shared_memory(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     output = run_command(ROOT / "tests" / "kernels" / "compile_attention.py")
     kernels = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    assert {"_attend", "_attend_segments", "_backward_queries", "_backward_keys"} < {k["name"] for k in kernels}
+    expected = {"_attend", "_attend_segments", "_backward_queries", "_backward_keys", "_backward_gathered_keys"}
+    assert expected < {kernel["name"] for kernel in kernels}
     assert max(kernel["shared"] for kernel in kernels) <= H100_SHARED_BYTES

@@ -3,15 +3,17 @@
 import logging
 import re
 from concurrent.futures import Future
+from itertools import pairwise
 
 import pytest
 from engine_turns import PROMPTS, STOP_TOKENS, Turns, digests, roll_out
-from helpers import DEVICE, VOCABULARY, plain_policy, same_bytes, scorer, text_medium
+from helpers import DEVICE, VOCABULARY, generate, plain_policy, random_prompts, same_bytes, scorer, text_medium
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmcot_ds import InputError
 from mmcot_ds.config.rollout import RolloutConfig
+from mmcot_ds.kernels import ops
 from mmcot_ds.rollout.batch import PromptBatch
 from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
@@ -169,3 +171,20 @@ def test_a_cache_that_cannot_hold_one_sample_is_refused_with_a_size_that_can(con
         prepare_job(configure(rollout__cache_tokens=32), DEVICE)
     needed = int(re.search(r"at least (\d+)", str(refusal.value))[1])
     assert needed == max(prepare_job(configure(rollout__cache_tokens=needed), DEVICE).train.prompt_lengths) + 14
+
+
+def test_a_decode_step_says_which_keys_a_sequence_shares_with_the_one_before_it(assets, monkeypatch):
+    claims = []
+    attention = ops.attention
+
+    def checked_attention(q, k, v, layout, options):
+        if layout.shared_entries is not None:
+            starts = layout.table_starts.tolist()
+            for (before, start), count in zip(pairwise(starts), layout.shared_entries[1:].tolist(), strict=True):
+                assert layout.tables[before : before + count].equal(layout.tables[start : start + count])
+            claims.append(layout.shared_entries.tolist())
+        return attention(q, k, v, layout, options)
+
+    monkeypatch.setattr(ops, "attention", checked_attention)
+    generate(plain_policy(assets / "llama")[0], random_prompts(40, 9), samples=3, cuda_graphs=False)
+    assert claims[0] == [0, 39, 39, 0, 8, 8]  # A prompt's last token is fed with each response.

@@ -6,14 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.flash.gathered_backward import gathered_entry_grads
 from mmcot_ds.kernels.cuda.flash.tiles import (
-    LOG2_E,
+    entries_seen_by_all,
     first_query_row,
+    hide_keys,
     key_tile,
     load_rows,
     query_tile,
-    scores_of,
     store_rows,
+    table_of,
+    unscaled_scores,
     visible_entries,
 )
 from mmcot_ds.kernels.cuda.flash.tiling import Tiling, tilings_for
@@ -23,9 +26,9 @@ from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 
 @triton.jit
 def _through_cap(dscores: tl.tensor, scores: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """Turns the gradient of capped scores into that of the scores before the cap. `scores` are in base 2."""
+    """Turns the gradient of capped scores into that of the scores before the cap."""
     if CAP > 0:
-        tanh = scores * (1.0 / (CAP * LOG2_E))
+        tanh = scores * (1.0 / CAP)
         dscores *= 1 - tanh * tanh
     return dscores
 
@@ -65,7 +68,7 @@ def _backward_queries(
     first_row = first_query_row(BLOCK_ROWS)
     if first_row >= query_count * HEADS_PER_KEY:
         return
-    table = tables + tl.load(table_starts + tl.program_id(1))
+    table = table_of(tables, table_starts)
     index, mask, first_entry, last_entry = query_tile(
         last_visible, first_query, query_count, first_row, KEY_HEADS, HEADS_PER_KEY, BLOCK_ROWS, WINDOW, CAUSAL
     )
@@ -76,17 +79,16 @@ def _backward_queries(
     row_lse = tl.load(lse + index, mask, 0.0)
     begin = tl.min(first_entry) // BLOCK_KEYS * BLOCK_KEYS if WINDOW else 0
     end = tl.max(last_entry) + 1
+    seen_by_all = entries_seen_by_all(last_entry, mask)
     dqueries = tl.zeros((BLOCK_ROWS, BLOCK_DIM), tl.float32)
     for start in range(begin, end, BLOCK_KEYS):
         entries = start + tl.arange(0, BLOCK_KEYS)
-        keys, values = key_tile(k, v, table, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
-        scores = scores_of(queries, keys, scale, CAP)
-        visible = entries[None, :] <= last_entry[:, None]
-        if WINDOW:
-            visible &= entries[None, :] >= first_entry[:, None]
-        weights = tl.where(visible, tl.exp2(scores - row_lse[:, None]), 0.0)
-        dscores = weights * (tl.dot(dout, tl.trans(values), input_precision="ieee") - delta[:, None])
-        dscores = _through_cap(dscores, scores, CAP)
+        keys, values = key_tile(k, v, table, start, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
+        scores, factor = unscaled_scores(queries, keys, scale, CAP)
+        dweights = tl.dot(dout, tl.trans(values), input_precision="ieee")
+        weights = tl.exp2(tl.fma(scores, factor, -row_lse[:, None]))
+        weights = hide_keys(weights, 0.0, first_entry, last_entry, seen_by_all, start, WINDOW)
+        dscores = _through_cap(weights * (dweights - delta[:, None]), scores, CAP)
         dqueries = tl.dot(dscores.to(keys.dtype), keys, dqueries, input_precision="ieee")
     store_rows(dq, index, mask, dqueries * scale, DIM, BLOCK_DIM)
 
@@ -145,8 +147,9 @@ def _backward_keys(
         return
 
     table_start = tl.load(table_starts + tl.program_id(1))
-    entries = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-    keys, values = key_tile(k, v, tables + table_start, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
+    tile_start = tl.program_id(0) * BLOCK_KEYS
+    entries = tile_start + tl.arange(0, BLOCK_KEYS)
+    keys, values = key_tile(k, v, tables + table_start, tile_start, entries, end, KEY_HEADS, DIM, BLOCK_DIM)
     dk = tl.zeros((BLOCK_KEYS, BLOCK_DIM), tl.float32)
     dv = tl.zeros((BLOCK_KEYS, BLOCK_DIM), tl.float32)
     for first_row in range(earliest_query * HEADS_PER_KEY, queries_end * HEADS_PER_KEY, BLOCK_ROWS):
@@ -157,11 +160,11 @@ def _backward_keys(
         dout = load_rows(grad, index, mask, DIM, BLOCK_DIM)
         row_lse = tl.load(lse + index, mask, 0.0)
         delta = tl.load(deltas + index, mask, 0.0)
-        scores = scores_of(keys, queries, scale, CAP)  # [keys, rows]
+        scores, factor = unscaled_scores(keys, queries, scale, CAP)  # [keys, rows]
         visible = entries[:, None] <= last_entry[None, :]
         if WINDOW:
             visible &= entries[:, None] >= first_entry[None, :]
-        weights = tl.where(visible, tl.exp2(scores - row_lse[None, :]), 0.0)
+        weights = tl.where(visible, tl.exp2(tl.fma(scores, factor, -row_lse[None, :])), 0.0)
         if STORE_DV:
             dv = tl.dot(weights.to(dout.dtype), dout, dv, input_precision="ieee")
         if STORE_DK:
@@ -228,11 +231,15 @@ def backward(
     """Returns the gradients of q, k and v, given the results of the forward pass and the gradient of `out`."""
     dq = torch.empty_like(q)
     deltas = torch.empty_like(lse)
-    entry_grads = lse.new_zeros(layout.tables.shape[0], 2, *k.shape[1:])
-
-    tilings = tilings_for(q)
+    tilings = tilings_for(q, layout, options)
+    keys, values = (layout.gather(k), layout.gather(v)) if tilings.dq.gathered else (k, v)
     query_tiles = ceil_div(layout.max_queries * q.shape[1] // k.shape[1], tilings.dq.rows)
-    tilings.dq.launch(_backward_queries, query_tiles, layout, options, q, k, v, out, lse, grad, dq, deltas)
+    tilings.dq.launch(_backward_queries, query_tiles, layout, options, q, keys, values, out, lse, grad, dq, deltas)
+    if tilings.dk.gathered:
+        entry_grads = gathered_entry_grads(q, keys, values, lse, grad, deltas, layout, options, tilings.dk)
+        return dq, *_pool_gradients(entry_grads, layout, k)
+
+    entry_grads = lse.new_zeros(layout.tables.shape[0], 2, *k.shape[1:])
 
     def launch_for_keys(tiling: Tiling, dk: bool, dv: bool) -> None:
         key_tiles = ceil_div(layout.max_keys, tiling.keys)
@@ -242,6 +249,4 @@ def backward(
     launch_for_keys(tilings.dk, dk=True, dv=tilings.dv is None)
     if tilings.dv is not None:
         launch_for_keys(tilings.dv, dk=False, dv=True)
-
-    dk, dv = _pool_gradients(entry_grads, layout, k)
-    return dq, dk, dv
+    return dq, *_pool_gradients(entry_grads, layout, k)

@@ -8,6 +8,10 @@ The kernels share these constants:
 - `DIM` is the size of a head, and `BLOCK_DIM` is that size padded to a power of two.
 - A tile has `BLOCK_ROWS` rows or `BLOCK_KEYS` keys.
 - `WINDOW`, `CAUSAL` and `CAP` are the `AttentionOptions`, with 0 for no window and for no soft cap.
+
+A kernel reads keys in one of two ways. Usually `k` and `v` point to the pools, and a sequence's `table` points to its
+entries. If the keys have been gathered into the order of the tables, `k` and `v` are tensor descriptors, `tables` is
+None, and `table` is the row at which the sequence's keys begin.
 """
 
 import triton
@@ -76,10 +80,43 @@ def query_tile(
 
 
 @triton.jit
-def scores_of(left: tl.tensor, right: tl.tensor, scale: float, CAP: tl.constexpr) -> tl.tensor:
-    """Returns the scores in base 2 between a tile of queries and a tile of keys, which may come in either order."""
-    products = tl.dot(left, tl.trans(right), input_precision="ieee")
-    return capped(products * scale, CAP) * LOG2_E if CAP > 0 else products * (scale * LOG2_E)
+def unscaled_scores(left: tl.tensor, right: tl.tensor, scale: float, CAP: tl.constexpr) -> tuple[tl.tensor, float]:
+    """Returns the scores between a tile of queries and a tile of keys, and the factor that brings them to base 2.
+
+    The tiles may come in either order. The factor is kept apart so that it can go into a fused multiply-add.
+    """
+    scores = tl.dot(left, tl.trans(right), input_precision="ieee")
+    factor = scale * LOG2_E
+    if CAP > 0:
+        scores = capped(scores * scale, CAP)
+        factor = LOG2_E
+    return scores, factor
+
+
+@triton.jit
+def entries_seen_by_all(last_entry: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns how many of a table's first entries every row of a tile attends to, if there is no window."""
+    return tl.min(tl.where(mask, last_entry + 1, 2**30))
+
+
+@triton.jit
+def hide_keys(
+    tile: tl.tensor,  # [rows, keys], for the entries from `start` on
+    hidden_value: float,
+    first_entry: tl.tensor,
+    last_entry: tl.tensor,
+    seen_by_all: tl.tensor,
+    start: tl.tensor,
+    WINDOW: tl.constexpr,
+) -> tl.tensor:
+    """Puts `hidden_value` wherever a row does not attend to a key. Most tiles have no such place, and skip the work."""
+    keys = tl.arange(0, tile.shape[1])[None, :]
+    if WINDOW:
+        visible = (keys >= (first_entry - start)[:, None]) & (keys <= (last_entry - start)[:, None])
+        tile = tl.where(visible, tile, hidden_value)
+    elif start + tile.shape[1] > seen_by_all:
+        tile = tl.where(keys <= (last_entry - start)[:, None], tile, hidden_value)
+    return tile
 
 
 @triton.jit
@@ -101,21 +138,37 @@ def store_rows(
 
 
 @triton.jit
+def table_of(tables: tl.tensor, table_starts: tl.tensor) -> tl.tensor:
+    """Returns the table of this program's sequence."""
+    table = tl.load(table_starts + tl.program_id(1))
+    if tables is not None:
+        table = tables + table
+    return table
+
+
+@triton.jit
 def key_tile(
     k: tl.tensor,
     v: tl.tensor,
     table: tl.tensor,
-    entries: tl.tensor,
+    start: tl.tensor,
+    entries: tl.tensor,  # the tile's entries, which count up from `start` unless a window has moved the first ones
     end: tl.tensor,
     KEY_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the keys and values that the given entries of a table point to, for this program's key head.
+    """Returns the keys and values of a tile of a table's entries, for this program's key head.
 
-    Entries from `end` on repeat the last key, which is cheaper than masking them. No query gives them any weight.
+    Entries from `end` on give other keys, which is cheaper than masking them. No query gives them any weight.
     """
-    pool_rows = tl.load(table + tl.minimum(entries, end - 1))
-    index = pool_rows.to(tl.int64) * KEY_HEADS + tl.program_id(2)
-    all_rows = tl.full(entries.shape, True, tl.int1)
-    return load_rows(k, index, all_rows, DIM, BLOCK_DIM), load_rows(v, index, all_rows, DIM, BLOCK_DIM)
+    if table.dtype.is_ptr():
+        pool_rows = tl.load(table + tl.minimum(entries, end - 1))
+        index = pool_rows.to(tl.int64) * KEY_HEADS + tl.program_id(2)
+        all_rows = tl.full(entries.shape, True, tl.int1)
+        keys = load_rows(k, index, all_rows, DIM, BLOCK_DIM)
+        values = load_rows(v, index, all_rows, DIM, BLOCK_DIM)
+    else:
+        keys = k.load([table + start, tl.program_id(2) * DIM])
+        values = v.load([table + start, tl.program_id(2) * DIM])
+    return keys, values

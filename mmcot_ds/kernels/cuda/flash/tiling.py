@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmcot_ds.kernels.cuda.device import limits
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
@@ -14,6 +15,11 @@ def padded_dim(dim: int) -> int:
     return max(16, triton.next_power_of_2(dim))
 
 
+def tiles_of(x: Tensor, rows: int) -> TensorDescriptor:
+    """Describes x [rows, heads, dim] to the copy engine, which then loads tiles of one head and this many rows."""
+    return TensorDescriptor.from_tensor(x.flatten(1), [rows, x.shape[2]])
+
+
 class Tiling(NamedTuple):
     """The launch configuration of one attention kernel."""
 
@@ -21,6 +27,7 @@ class Tiling(NamedTuple):
     keys: int  # BLOCK_KEYS
     warps: int
     stages: int
+    gathered: bool = False  # whether the kernel takes keys and values that are in the order of the tables
 
     def launch(
         self,
@@ -30,22 +37,24 @@ class Tiling(NamedTuple):
         options: AttentionOptions,
         q: Tensor,
         k: Tensor,
+        v: Tensor,
         *arguments: Any,
         **constants: int,
     ) -> None:
         """Launches `programs` programs for each sequence and key head.
 
-        The kernel takes q, k and `arguments`, then the layout's tensors and the softmax scale, then the constants.
+        The kernel takes q, k, v and `arguments`, then the layout's tensors, the softmax scale and the constants.
         """
         _, key_heads, dim = k.shape
         sequences = layout.table_starts.shape[0]
         kernel[(programs, sequences, key_heads)](
             q,
-            k,
+            tiles_of(k, self.keys) if self.gathered else k,
+            tiles_of(v, self.keys) if self.gathered else v,
             *arguments,
             aligned(layout.query_starts),
             aligned(layout.table_starts),
-            aligned(layout.tables),
+            None if self.gathered else aligned(layout.tables),
             aligned(layout.last_visible),
             options.scale_for(dim),
             KEY_HEADS=key_heads,
@@ -89,6 +98,16 @@ _LITTLE_SHARED_MEMORY = Tilings.square(64, forward_stages=2, dq_stages=2, dk_sta
 # With large heads, larger tiles than these would not fit in shared memory.
 _LARGE_HEADS = Tilings.square(32, forward_stages=1, dq_stages=1, dk_stages=1)
 _HUGE_HEADS = Tilings.square(16, forward_stages=1, dq_stages=1, dk_stages=1)
+# Looking up each key in a table costs a long sequence a third of its time. So its keys are gathered first, and Hopper's
+# copy engine (TMA) then loads whole tiles of them.
+_HOPPER_LONG_SEQUENCES = Tilings(
+    decode=_USUAL.decode,
+    forward=Tiling(rows=64, keys=64, warps=4, stages=3, gathered=True),
+    dq=Tiling(rows=128, keys=64, warps=8, stages=3, gathered=True),
+    dk=Tiling(rows=64, keys=64, warps=4, stages=2, gathered=True),
+)
+_FEWEST_GATHERED_QUERIES = 128
+_FEWEST_GATHERED_KEYS = 1024
 # One accumulator of 64 x 256 takes half the registers of four warps, so dk and dv get a launch each.
 _HOPPER_HEADS_OF_256 = Tilings(
     decode=Tiling(rows=64, keys=64, warps=4, stages=3),
@@ -107,9 +126,13 @@ _HOPPER_HEADS_OF_512 = Tilings(
 )
 
 
-def tilings_for(q: Tensor) -> Tilings:
-    """Returns the tilings for the head size, dtype and device of `q`. They never depend on the batch."""
+def tilings_for(q: Tensor, layout: AttentionLayout, options: AttentionOptions) -> Tilings:
+    """Returns the tilings for a call. The forward pass sums in an order that follows only the heads and the device."""
     gpu = limits(q.device)
+    is_long = layout.max_queries >= _FEWEST_GATHERED_QUERIES and layout.max_keys >= _FEWEST_GATHERED_KEYS
+    is_plain = not (options.window or options.causal or options.soft_cap)
+    if is_long and is_plain and gpu.generation == 9 and q.element_size() == 2 and q.shape[2] in (64, 128):
+        return _HOPPER_LONG_SEQUENCES
     head_bytes = q.element_size() * padded_dim(q.shape[2])
     if head_bytes <= 256:
         return _USUAL if gpu.shared_bytes > 160_000 else _LITTLE_SHARED_MEMORY

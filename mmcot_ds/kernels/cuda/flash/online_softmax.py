@@ -1,0 +1,95 @@
+"""The softmax of attention's forward pass, which sums in the same order in decoding and in training.
+
+A sequence's table is cut into segments of `SEGMENT_KEYS` entries, counted from its start. Each segment gets an online
+softmax of its own, and the segments are merged in order. So the bits are the same whether one program walks all the
+segments, or several programs share a long context as in flash decoding.
+
+A key that a row does not attend to has a weight of exactly zero, and changes no bit of the row's state. So the tiles
+and segments that lie behind a sliding window can be skipped.
+
+The state of a row's online softmax is its largest score (`row_max`), its sum of weights (`row_sum`), and its sum of
+weighted values (`accumulator`). Scores are in base 2, and so is their log-sum-exp, `lse`.
+"""
+
+import triton
+import triton.language as tl
+
+from mmcot_ds.kernels.cuda.flash.tiles import hide_keys, key_tile, store_rows, unscaled_scores
+
+# This is the largest score of a row that has seen no key. Unlike -inf, it can be subtracted from itself.
+NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def segment_softmax(
+    queries: tl.tensor,
+    first_entry: tl.tensor,
+    last_entry: tl.tensor,
+    seen_by_all: tl.tensor,  # how many of the first entries every row attends to, if there is no window
+    k: tl.tensor,
+    v: tl.tensor,
+    table: tl.tensor,
+    segment_start: tl.tensor,
+    segment_end: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Runs an online softmax over one segment, and returns its state. A row attends to first_entry..last_entry."""
+    if WINDOW:
+        earliest_entry = tl.min(first_entry)
+        segment_start = tl.maximum(segment_start, earliest_entry // BLOCK_KEYS * BLOCK_KEYS)
+    row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
+    row_sum = tl.zeros(last_entry.shape, tl.float32)
+    accumulator = tl.zeros(queries.shape, tl.float32)
+    for start in range(segment_start, segment_end, BLOCK_KEYS):
+        entries = start + tl.arange(0, BLOCK_KEYS)
+        if WINDOW:  # The pages of the entries behind the window may have been freed.
+            entries = tl.maximum(entries, earliest_entry)
+        keys, values = key_tile(k, v, table, start, entries, segment_end, KEY_HEADS, DIM, queries.shape[1])
+        scores, factor = unscaled_scores(queries, keys, scale, CAP)
+        scores = hide_keys(scores, float("-inf"), first_entry, last_entry, seen_by_all, start, WINDOW)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
+        rescale = tl.exp2(row_max - new_max)
+        weights = tl.exp2(tl.fma(scores, factor, -new_max[:, None]))
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
+        row_max = new_max
+    return row_max, row_sum, accumulator
+
+
+@triton.jit
+def merge(
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    accumulator: tl.tensor,
+    next_max: tl.tensor,
+    next_sum: tl.tensor,
+    next_values: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Merges the state of the next segment into the state of all segments before it."""
+    new_max = tl.maximum(row_max, next_max)
+    rescale = tl.exp2(row_max - new_max)
+    next_rescale = tl.exp2(next_max - new_max)
+    new_sum = row_sum * rescale + next_sum * next_rescale
+    new_accumulator = accumulator * rescale[:, None] + next_values * next_rescale[:, None]
+    return new_max, new_sum, new_accumulator
+
+
+@triton.jit
+def store_result(
+    out: tl.tensor,
+    lse: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    accumulator: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Normalises the final state, and stores the output and the log-sum-exp of each row."""
+    store_rows(out, index, mask, accumulator / row_sum[:, None], DIM, accumulator.shape[1])
+    tl.store(lse + index, row_max + tl.log2(row_sum), mask)
