@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from mmcot_ds.kernels import cuda, ops
 from mmcot_ds.kernels.cuda.device import Limits
-from mmcot_ds.kernels.cuda.gemm import tiles
+from mmcot_ds.kernels.cuda.gemm import large, tiles
 from mmcot_ds.kernels.linear import Linear
 
 H100 = Limits(processors=132, shared_bytes=232448, generation=9)
@@ -52,7 +52,10 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100Driver())
     triton.JITFunction.run = compile_only
     ops.kernels_for = lambda x: cuda
-    tiles.limits = lambda device: H100
+    tiles.limits = large.limits = lambda device: H100
     x = empty(64, 576)
     ops.qkv(x, lora_linear(576, 576), lora_linear(192, 576), lora_linear(192, 576))
     ops.add_mlp(x, x, lora_linear(1536, 576), lora_linear(1536, 576), lora_linear(576, 1536))
+    x = empty(1024, 2048)
+    ops.project(x, lora_linear(2048, 2048), residual=x)
+    ops.project(x, Linear(empty(2048, 2048), bias=empty(2048)), residual=x)

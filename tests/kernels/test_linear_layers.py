@@ -74,7 +74,7 @@ def composed_mlp(project, swiglu, residual, x, gate, up, down):
     return residual + project(swiglu(project(x, gate), project(x, up)), down)
 
 
-def fused_cases(noise, rows, bias=True, ranks=(0, 0, 0)):
+def fused_cases(noise, rows, bias=True, ranks=(0, 0, 0), mlp_width=53):
     """Yields a case for each fused operation. `ranks` are the LoRA ranks of its first, second and third layer."""
 
     def layer(out_features, in_features, rank, has_bias):
@@ -94,9 +94,9 @@ def fused_cases(noise, rows, bias=True, ranks=(0, 0, 0)):
     yield FusedCase(fused_output, composed_output, [residual, x], [layer(80, 48, ranks[0], bias)])
 
     residual = noise(rows, 48)
-    gate = layer(53, 48, ranks[0], has_bias=False)
-    up = layer(53, 48, ranks[1], has_bias=False)
-    down = layer(48, 53, ranks[2], bias)
+    gate = layer(mlp_width, 48, ranks[0], has_bias=False)
+    up = layer(mlp_width, 48, ranks[1], has_bias=False)
+    down = layer(48, mlp_width, ranks[2], bias)
     yield FusedCase(ops.add_mlp, composed_mlp, [residual, x], [gate, up, down])
 
 
@@ -151,6 +151,28 @@ def test_fused_operations_have_the_bits_of_their_parts(noise, rows, rank):
             assert same_bytes(case.fused(*case.tensors), expected)
 
 
+def take_large_products(monkeypatch, x):
+    """Sends every product whose rows are aligned to the kernel for large products, however small it is."""
+    if not ops.fuses(x) or (x.is_cuda and (x.dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9)):
+        pytest.skip("only for Hopper in bfloat16, and for Triton's interpreter")
+    for module in ("linear", "gate_up"):
+        monkeypatch.setattr(
+            f"mmcot_ds.kernels.cuda.gemm.{module}.is_large", lambda x, w: len(w) % 8 == w.shape[1] % 8 == 0
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bias", "rank"), [(False, 0), (True, 40)])
+def test_large_products(noise, monkeypatch, bias, rank):
+    cases = list(fused_cases(noise, 300, bias, [rank] * 3, mlp_width=136))
+    in_small_tiles = [case.fused(*case.tensors) for case in cases]
+    take_large_products(monkeypatch, noise(1))
+    for case, expected in zip(cases, in_small_tiles, strict=True):
+        check_against(case.fused, partial(case.composed, project_with_merged_adapter, plain_swiglu), *case.tensors)
+        if expected.is_cuda:  # Triton's interpreter multiplies with numpy, whose bits follow the tiles.
+            assert same_bytes(case.fused(*case.tensors), expected)
+
+
 @pytest.mark.ranks
 def test_the_compiler_prefetches_both_operands_of_every_matmul(monkeypatch):
     """If Triton cannot prove an operand aligned, it loads it element by element, with no stages in shared memory."""
@@ -159,7 +181,7 @@ def test_the_compiler_prefetches_both_operands_of_every_matmul(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     printed = subprocess.check_output([sys.executable, ROOT / "tests" / "kernels" / "compile_layer.py"], timeout=200)
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == {"_matmul", "_matmul_several", "_matmul_gated"}
+    assert {kernel["name"] for kernel in kernels} == {"_matmul", "_matmul_several", "_matmul_gated", "_matmul_large"}
     assert [kernel for kernel in kernels if not kernel["staged"] <= kernel["shared"] <= H100_SHARED_BYTES] == []
 
 

@@ -45,18 +45,25 @@ class LoraArguments(NamedTuple):
 
 
 @triton.jit
-def locate_tile(m: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns this program's rows, and the index of its tile of columns.
+def tile_in_bands(
+    number: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the row and the column of the tile with this number.
 
-    Programs sweep bands of eight row tiles, so that programs which run close in time share operands in the L2 cache.
+    The numbers sweep bands of `BAND` row tiles, so that tiles which run close in time share operands in the L2 cache.
     """
-    programs_per_band = 8 * (tl.num_programs(0) // tl.cdiv(m, BLOCK_M))
-    band = tl.program_id(0) // programs_per_band
-    index_in_band = tl.program_id(0) % programs_per_band
-    band_height = tl.minimum(tl.cdiv(m, BLOCK_M) - band * 8, 8)
-    row_tile = band * 8 + index_in_band % band_height
-    rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
-    return rows, index_in_band // band_height
+    band = number // (BAND * column_tiles)
+    index_in_band = number % (BAND * column_tiles)
+    band_height = tl.minimum(row_tiles - band * BAND, BAND)
+    return band * BAND + index_in_band % band_height, index_in_band // band_height
+
+
+@triton.jit
+def locate_tile(m: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns this program's rows, and the index of its tile of columns, in a grid with a program for each tile."""
+    row_tiles = tl.cdiv(m, BLOCK_M)
+    row_tile, column_tile = tile_in_bands(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles, 8)
+    return row_tile * BLOCK_M + tl.arange(0, BLOCK_M), column_tile
 
 
 @triton.jit

@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.activations import Activation
-from mmcot_ds.kernels.cuda.activation import activation_of
+from mmcot_ds.kernels.cuda.activation import activate, activation_of
 from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.large import is_large, large_matmul
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
@@ -84,6 +85,11 @@ def matmul_gated(
 
     The two layers must have the same `Linear.kind`, and no bias.
     """
+    if is_large(x, gate_weight):  # In a large product, the tensor cores would be idle during the activation.
+        gate = large_matmul(x, gate_weight, None, None, adapters[0])
+        up = large_matmul(x, up_weight, None, None, adapters[1])
+        activated = activate(gate, up, activation)
+        return (activated, gate, up) if keep_projections else (activated, None, None)
     m, k = x.shape
     n = gate_weight.shape[0]
     tile = choose_tile(m, 2 * n, x.dtype, x.device)

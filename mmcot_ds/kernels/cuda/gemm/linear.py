@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.large import is_large, large_matmul
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
@@ -92,6 +93,8 @@ def matmul(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, adapter: Adapter | None = None
 ) -> Tensor:
     """Returns x weight^T, plus the bias, the adapter's term and the residual if they are given."""
+    if is_large(x, weight):
+        return large_matmul(x, weight, bias, residual, adapter)
     m, k = x.shape
     n = weight.shape[0]
     tile = choose_tile(m, n, x.dtype, x.device)
@@ -176,10 +179,13 @@ def _matmul_several(
 def matmul_several(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], adapters: Sequence[Adapter | None]
 ) -> tuple[Tensor, ...]:
-    """Applies two or three linear layers to `x` in one launch.
+    """Applies up to three linear layers to `x`, in one launch unless they are large.
 
     The layers must have the same `Linear.kind`, and the second and third must be equally wide.
     """
+    if len(weights) == 1 or is_large(x, weights[0]):
+        others = matmul_several(x, weights[1:], biases[1:], adapters[1:]) if len(weights) > 1 else ()
+        return matmul(x, weights[0], biases[0], None, adapters[0]), *others
     m, k = x.shape
     widths = [weight.shape[0] for weight in weights]
     tile = choose_tile(m, sum(widths), x.dtype, x.device)
