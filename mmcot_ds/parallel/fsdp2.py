@@ -2,6 +2,9 @@
 
 Each rank keeps float32 shards. FSDP2 gathers them one unit at a time in the compute dtype, and reduce-scatters the
 gradients in float32.
+
+Where a GPU has memory to spare, a step gathers each unit only once, and keeps it for all of its micro-batches. A single
+rank then also reduces only once. Neither changes a bit: a single rank adds the same gradients in the same order.
 """
 
 import math
@@ -34,6 +37,7 @@ from mmcot_ds.parallel.ordered import OrderedSum
 from mmcot_ds.parallel.shard_invariant import flat_local_view
 
 _NORM_CHUNK = 1 << 24  # elements converted to float64 at a time
+_SPARE_SHARE_OF_GPU = 1 / 4  # Weights stay gathered only while this much is free, because later batches may be longer.
 
 
 class Fsdp2Backend(Backend):
@@ -49,8 +53,10 @@ class Fsdp2Backend(Backend):
         self._ordered_sum = OrderedSum(policy, context) if config.ordered_sum else None
         self._expert_steps = ExpertSteps(policy, config)
         names_by_unit = self._shard_units(masters, mesh)
+        self._sharded_modules: list[Any] = list(names_by_unit)
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
+        self._keeps_gathered = False  # The first step shows how much memory is free.
         if self._ordered_sum is not None:
             for unit, names in names_by_unit.items():
                 self._watch_gathered_parameters(unit, names, self._ordered_sum)
@@ -93,6 +99,10 @@ class Fsdp2Backend(Backend):
         handle = unit.register_forward_pre_hook(watch_once)
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
+        if self._keeps_gathered:
+            for unit in self._sharded_modules:
+                unit.set_reshard_after_backward(last, recurse=False)
+                unit.set_requires_gradient_sync(last or self._context.world_size > 1, recurse=False)
         return self._policy(*inputs)
 
     def backward(self, loss: Tensor, remaining: int) -> None:
@@ -109,7 +119,30 @@ class Fsdp2Backend(Backend):
             self._assign_gradients(self._ordered_sum.gradients)
             self._step_optimizer(norm, lr, uses)
             self._ordered_sum.clear()
+        self._keep_gathered(self._has_memory_to_keep_gathered())
         return norm
+
+    def _keep_gathered(self, keeps: bool) -> None:
+        if keeps != self._keeps_gathered:
+            self._keeps_gathered = keeps
+            for unit in self._sharded_modules[
+                :-1
+            ]:  # FSDP2 always keeps the root from its forward to its backward pass.
+                unit.set_reshard_after_forward(not keeps, recurse=False)
+
+    def _has_memory_to_keep_gathered(self) -> bool:
+        """Returns the same answer on every rank. Torch's allocator holds on to its peak, so that counts as in use."""
+        device = self._context.device
+        if device.type != "cuda":
+            return False
+        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+        if not self._keeps_gathered:
+            # A single rank's running sum of gradients lies beside the memory that is cached for the reduced ones.
+            bytes_per_weight = self._policy.dtype.itemsize + (4 if self._context.world_size == 1 else 0)
+            free_bytes -= bytes_per_weight * sum(parameter.numel() for parameter in self._parameters.values())
+        free_share = torch.tensor(free_bytes / total_bytes, device=device)
+        dist.all_reduce(free_share, dist.ReduceOp.MIN)
+        return free_share.item() >= _SPARE_SHARE_OF_GPU
 
     def _clip_reduced_gradients(self) -> float:
         """Clips the gradients that FSDP2 reduced, and returns their norm over all ranks before clipping."""
@@ -153,7 +186,7 @@ class Fsdp2Backend(Backend):
     def _shard_of(self, name: str, parameter: Any) -> Shard:
         state: dict[str, Any] = adam_state(self._optimizer, parameter)
         # FSDP2 splits the first dimension as `torch.chunk` does, so the last ranks may get fewer rows or none.
-        rows = len(parameter)
+        rows = parameter.shape[0]
         rows_per_rank = math.ceil(rows / self._context.world_size)
         first_row = min(rows, rows_per_rank * self._context.rank)
         return Shard(
