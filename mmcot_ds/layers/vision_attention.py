@@ -48,12 +48,13 @@ def _attention(
         attend = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=k.shape[1] != heads)
         return torch.cat([attend(*window).transpose(1, 2) for window in windows], dim=1), None
     # On a GPU, the backward pass of torch's attention adds in no fixed order, so we use our own kernel.
-    layout = AttentionLayout.full([patches] * tiles, q.device) if cu_seq_lens_q is None else _layout_of(cu_seq_lens_q)
+    layout = AttentionLayout.full([patches] * tiles, q.device) if cu_seq_lens_q is None else layout_of(cu_seq_lens_q)
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     return ops.attention(q, k, v, layout, AttentionOptions(scale=scale)).unflatten(0, (tiles, patches)), None
 
 
-def _layout_of(boundaries: Tensor) -> AttentionLayout:
+def layout_of(boundaries: Tensor) -> AttentionLayout:
+    """Returns the layout of windows with these boundaries, in each of which every patch attends to every other."""
     if boundaries not in _layouts:
         _layouts[boundaries] = AttentionLayout.full(boundaries.diff().tolist(), boundaries.device)
     return _layouts[boundaries]

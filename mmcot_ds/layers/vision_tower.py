@@ -118,11 +118,15 @@ def _run_stage(module: nn.Module, x: Tensor, call: _StageCall) -> Tensor:
     Ranks have different numbers of images but must call a sharded unit equally often, so the loop is inside the call.
     """
     original = _OriginalForward(module, call.stage)
-    weights = {name: aligned(weight.to(x.dtype)) for name, weight in original.named_parameters()}
+    own_weights = dict(original.named_parameters())
+    weights = {name: aligned(weight.to(x.dtype)) for name, weight in own_weights.items()}
+    # Swapping the weights in is slow on the host, so inference leaves it out if none had to be converted.
+    needs_swap = torch.is_grad_enabled() or any(weights[name] is not weight for name, weight in own_weights.items())
 
     def run(values: Tensor, grid: Tensor | None) -> Tensor:
         with deterministic_library_kernels(x.device):
-            return functional_call(original, weights, (values.clone(), grid))
+            inputs = (values.clone(), grid)
+            return functional_call(original, weights, inputs) if needs_swap else original(*inputs)
 
     inputs = zip(x.split(call.lengths), call.grids, strict=True)
     if call.activation_checkpointing and weights and torch.is_grad_enabled():

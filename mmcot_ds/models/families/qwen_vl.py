@@ -7,11 +7,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from mmcot_ds.config.model import VisionConfig
+from mmcot_ds.config.model import ModelConfig, VisionConfig
 from mmcot_ds.core.boxes import BoxConvention, PatchResize
+from mmcot_ds.layers.qwen_tower import install_fused_parts
+from mmcot_ds.layers.vision_tower import VisionTower
 from mmcot_ds.layers.visual_inputs import Grid, Patches
 from mmcot_ds.media.image_processor import ImageProcessor, TransformersImageProcessor
 from mmcot_ds.models.files import ModelFiles
+from mmcot_ds.models.info import ModelInfo
 from mmcot_ds.models.vision_language import VisionLanguageSpec
 
 _LONGEST_ASPECT_RATIO = 200  # transformers' processor refuses a narrower image
@@ -79,6 +82,10 @@ class _GridSpec(VisionLanguageSpec):
         tokens = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
         start, marker, end = tokenizer.convert_ids_to_tokens(tokens)
         return _GridProcessor(processor, start, marker, end, self.boxes_in_pixels)
+
+    def vision_tower(self, network: Any, info: ModelInfo, config: ModelConfig) -> VisionTower:
+        install_fused_parts(network.get_submodule("model.visual"))
+        return super().vision_tower(network, info, config)
 
     def dummy_patches(self, config: Any) -> Patches:
         vision = config.vision_config
