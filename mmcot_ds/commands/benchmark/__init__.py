@@ -21,6 +21,7 @@ WORKLOAD_NAMES = (
     "moe",
     "hybrid",
     "delta",
+    "kernels",
     "tools",
     "speculation",
     "ordered",

@@ -14,6 +14,7 @@ import torch
 from mmcot_ds import __version__
 from mmcot_ds.commands.benchmark.gated_delta import gated_delta
 from mmcot_ds.commands.benchmark.inputs import WorkloadSpec
+from mmcot_ds.commands.benchmark.kernel_workload import kernels
 from mmcot_ds.commands.benchmark.preparation import can_use_vllm
 from mmcot_ds.commands.benchmark.report import Report, describe_hardware
 from mmcot_ds.commands.benchmark.rollout_workloads import VLLM_MODES, decode, interleaved, schedule, skewed
@@ -89,6 +90,7 @@ WORKLOADS = {
     "moe": Workload(updates, replace(_GPU, model="30B-A3B-4-layers"), _UPDATE_SIDES),
     "hybrid": Workload(updates, replace(_GPU, model="hybrid-2B", peer_micro_batch=8), _UPDATE_SIDES),
     "delta": Workload(gated_delta, replace(_GPU, model="hybrid-2B", prompts=4), ("ours", "peer")),
+    "kernels": Workload(kernels, replace(_GPU, model="7B", repeats=5), ("both",)),
     "tools": Workload(tools, replace(_GPU, model="1.5B-chat", turns=4), ("ours", "peer")),
     "speculation": Workload(speculation, _SPECULATION, ("repeating", "novel")),
     "ordered": Workload(ordered, _GPU, ("fsdp2", "zero3")),
