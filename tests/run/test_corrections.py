@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 import pytest
+import torch
 from chat_models import byte_tokenizer, template, write_chat_model
 from helpers import DEVICE, ROOT
 
@@ -12,6 +13,7 @@ from mmcot_ds.artifacts import provenance
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.config.model import LORA_TARGETS
 from mmcot_ds.data.packed import PackedSplit
+from mmcot_ds.experience.stored_rollouts import _DECIDE_DRAWS
 from mmcot_ds.run.identity import compare_with_run, job_provenance, refuse_changes, warn_of_changes
 from mmcot_ds.run.job import prepare_job
 
@@ -102,6 +104,19 @@ def test_later_settings_leave_the_digests_of_stored_rollouts_alone():
     now = provenance.settings(config) | {"rollout.max_text_tokens": 8, "model.lora.targets": list(LORA_TARGETS)}
     prefixes = ("model.", "data.", "rollout.", "reward.")
     assert provenance.Provenance(now, {}).digest(*prefixes) == provenance.Provenance(before, {}).digest(*prefixes)
+
+
+def test_rollouts_of_other_gpu_kernels_are_not_reused_and_those_of_a_cpu_are(configure, monkeypatch):
+    job = prepare_job(configure(), DEVICE)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a GPU")
+
+    def digests():
+        return [job_provenance(job, torch.device(kind)).digest(*_DECIDE_DRAWS) for kind in ("cpu", "cuda")]
+
+    cpu_before, gpu_before = digests()
+    monkeypatch.setattr("mmcot_ds.run.identity._GPU_KERNELS_VERSION", 0)
+    cpu_after, gpu_after = digests()
+    assert cpu_after == cpu_before and gpu_after != gpu_before
 
 
 def test_a_stored_cache_of_format_2_has_the_bytes_that_are_written_today(tmp_path):
