@@ -125,9 +125,8 @@ class Fsdp2Backend(Backend):
     def _keep_gathered(self, keeps: bool) -> None:
         if keeps != self._keeps_gathered:
             self._keeps_gathered = keeps
-            for unit in self._sharded_modules[
-                :-1
-            ]:  # FSDP2 always keeps the root from its forward to its backward pass.
+            # The last one is the root, which FSDP2 always keeps from its forward to its backward pass.
+            for unit in self._sharded_modules[:-1]:
                 unit.set_reshard_after_forward(not keeps, recurse=False)
 
     def _has_memory_to_keep_gathered(self) -> bool:
