@@ -1,7 +1,10 @@
 """Compares a kernel with its formula."""
 
+import pytest
 import torch
 from helpers import relative_error, same_bytes
+
+from mmcot_ds.kernels import ops
 
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 1.2e-2}
 
@@ -19,3 +22,9 @@ def check_against(kernel, formula, *inputs):
         assert relative_error(actual, expected) < TOLERANCE[inputs[0].dtype]
     repeated_gradients = torch.autograd.grad(result, kernel_inputs, upstream)
     assert all(map(same_bytes, gradients, repeated_gradients))
+
+
+def skip_without_tma(x):
+    """Skips the test unless the kernels that load with TMA can run on tensors like `x`."""
+    if not ops.fuses(x) or (x.is_cuda and (x.dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9)):
+        pytest.skip("only for Hopper in bfloat16, and for Triton's interpreter")

@@ -13,7 +13,7 @@ from helpers import ROOT, relative_error, run_command, same_bytes
 
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
-from tests.kernels.checks import check_against
+from tests.kernels.checks import check_against, skip_without_tma
 from tests.kernels.test_linear_layers import H100_SHARED_BYTES
 
 
@@ -104,9 +104,7 @@ def test_attention_with_large_heads(noise, monkeypatch, dim, window, segments):
 @pytest.fixture
 def gathered(noise, monkeypatch):
     """Makes these short sequences take the way of long ones on Hopper, whose keys are gathered first."""
-    x = noise(1)
-    if not ops.fuses(x) or (x.is_cuda and (x.dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9)):
-        pytest.skip("only for Hopper in bfloat16, and for Triton's interpreter")
+    skip_without_tma(noise(1))
     from mmcot_ds.kernels.cuda.flash import tiling
 
     for kernels in ("forward", "backward"):

@@ -15,7 +15,7 @@ from helpers import ROOT, same_bytes
 
 from mmcot_ds.kernels import ops, self_test
 from mmcot_ds.kernels.linear import Linear
-from tests.kernels.checks import check_against
+from tests.kernels.checks import check_against, skip_without_tma
 
 H100_SHARED_BYTES = 232448
 
@@ -153,8 +153,7 @@ def test_fused_operations_have_the_bits_of_their_parts(noise, rows, rank):
 
 def take_large_products(monkeypatch, x):
     """Sends every product whose rows are aligned to the kernel for large products, however small it is."""
-    if not ops.fuses(x) or (x.is_cuda and (x.dtype == torch.float32 or torch.cuda.get_device_capability()[0] != 9)):
-        pytest.skip("only for Hopper in bfloat16, and for Triton's interpreter")
+    skip_without_tma(x)
     for module in ("linear", "gate_up"):
         monkeypatch.setattr(
             f"mmcot_ds.kernels.cuda.gemm.{module}.is_large", lambda x, w: len(w) % 8 == w.shape[1] % 8 == 0

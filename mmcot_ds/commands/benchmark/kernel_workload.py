@@ -14,10 +14,11 @@ from mmcot_ds.commands.benchmark.report import Report
 from mmcot_ds.commands.benchmark.timing import Figures, now, run_peer, spread
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.vocabulary import CHUNK_ROWS
 
 ATTENTION_TOKENS = (8192, 32768)
 PRODUCT_ROWS = 8192
-HEAD_ROWS = 1024  # The head computes its logits in chunks of this many rows.
+HEAD_ROWS = CHUNK_ROWS["cuda"]
 CALLS_PER_REPEAT = 10
 
 
@@ -62,7 +63,7 @@ def _time_comparison(comparison: Comparison, spec: WorkloadSpec) -> Figures:
 
 def _attention(spec: WorkloadSpec, noise: Callable[..., Tensor]) -> Iterator[Comparison]:
     heads, key_heads = spec.shape.num_attention_heads, spec.shape.num_key_value_heads
-    dim = spec.shape.hidden_size // heads
+    dim = spec.shape.head_dim
     for tokens in ATTENTION_TOKENS:
         inputs = [noise(tokens, count, dim, requires_grad=True) for count in (heads, key_heads, key_heads)]
         layout = AttentionLayout.causal([torch.arange(tokens)], [tokens], inputs[0].device)
