@@ -47,7 +47,7 @@ class AttentionLayout:
     max_queries: int  # the most queries in one sequence
     max_keys: int  # the most entries in one table
     derived: dict[Any, Any]  # a cache for indices that a kernel computes in the first layer and reuses in the others
-    # [sequences] int32, in a decode step: how many entries each table starts with that are those of the table before it
+    # [sequences] int32, in a decode step: how many leading entries each table has in common with the previous table
     shared_entries: Tensor | None = None
 
     def gather(self, pool: Tensor) -> Tensor:

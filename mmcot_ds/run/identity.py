@@ -29,7 +29,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "numpy
 # token ids, and the job that resumes it records what has been corrected since.
 _TOKEN_IDS = "token_ids"
 _CORRECTIONS = "corrections"
-# This is raised whenever a GPU's forward pass gets other bits, so that a resume samples its stored rollouts again.
+# Increase this whenever the bits of a GPU's forward pass change. A resume then samples its stored rollouts again.
 _GPU_KERNELS_VERSION = 2
 
 Comparison = dict[str, Any]  # in the form in which the audit stores it

@@ -15,8 +15,9 @@ from mmcot_ds.kernels.cuda.flash.tiling import Tiling, tiles_of
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 from mmcot_ds.kernels.memory import aligned
 
-# The first keys of a sequence have the most queries. With fewer programs than this, the GPU would wait for theirs, so
-# the queries are then split among several. It is no limit of the device, because it decides the order of summation.
+# The first keys of a sequence have the most queries. With fewer programs than this, the GPU would idle while those
+# keys' programs finish, so each tile's queries are then split among several programs. The number decides the order of
+# summation, which is why it is a constant and is not read from the device.
 _ENOUGH_PROGRAMS = 512
 _MOST_SPLITS = 4
 

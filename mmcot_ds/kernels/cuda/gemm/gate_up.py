@@ -85,7 +85,8 @@ def matmul_gated(
 
     The two layers must have the same `Linear.kind`, and no bias.
     """
-    if is_large(x, gate_weight):  # In a large product, the tensor cores would be idle during the activation.
+    # Large products are not fused with the activation, because the tensor cores would be idle while it is computed.
+    if is_large(x, gate_weight):
         gate = large_matmul(x, gate_weight, None, None, adapters[0])
         up = large_matmul(x, up_weight, None, None, adapters[1])
         activated = activate(gate, up, activation)

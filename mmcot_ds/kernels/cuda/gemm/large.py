@@ -14,8 +14,8 @@ from mmcot_ds.kernels.cuda.gemm.tiles import Tile
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
 
 _TILE = Tile(rows=128, columns=128, depth=64, warps=4, stages=5)
-# Below these sizes, the host needs longer to describe the tensors than the GPU saves. The start-up self-test has more
-# rows than this, so it checks this kernel for each of a model's layers that can reach it.
+# Below these sizes, the GPU saves too little to pay for making the tensor descriptors on the host. The start-up
+# self-test has more rows than this, so it checks this kernel for each of a model's layers that can reach it.
 _FEWEST_ROWS = 1024
 _FEWEST_WEIGHTS = 2**22
 
