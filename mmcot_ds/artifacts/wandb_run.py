@@ -4,6 +4,7 @@ import html
 import json
 import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_PROJECT = "mmcot-ds"
 # Without a limit, wandb would keep the finished job and its GPUs waiting for as long as its server is down.
 _FINISH_SECONDS = 300
+_TEARDOWN_SECONDS = 5
 _TABLE_FIELDS = ("prompt", "completion", "reward", "route", "stop_reason")
 
 
@@ -144,11 +146,28 @@ def _start(run: RunDirectory, config: Config, mode: str) -> Any:
             logger.warning("wandb could not start, so metrics go to metrics.jsonl only. %s", _describe(error))
             return None
         logger.warning("wandb could not start in the mode '%s', so it logs offline. %s", mode, _describe(error))
-    with suppress(Exception):
-        import wandb
-
-        wandb.teardown()  # The failed attempt would otherwise keep the run's id in use.
+    _drop_service()  # The failed attempt would otherwise keep the run's id in use.
     return _start(run, config, "offline")
+
+
+def _drop_service() -> None:
+    """Asks wandb's service process to end, so that the next `wandb.init` starts a new one.
+
+    `wandb.teardown` waits for that process without a limit, and a process that is still answering an earlier request
+    can miss the request to end. wandb forgets the process before it waits, so it is safe to stop waiting. The process
+    then ends when this one does.
+    """
+
+    def tear_down() -> None:
+        # wandb raises SystemExit if its process has failed.
+        with suppress(Exception, SystemExit):
+            import wandb
+
+            wandb.teardown()
+
+    thread = threading.Thread(target=tear_down, daemon=True)
+    thread.start()
+    thread.join(_TEARDOWN_SECONDS)
 
 
 def _init(run: RunDirectory, config: Config, mode: Any) -> Any:

@@ -5,9 +5,11 @@ import json
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 import wandb
 from helpers import metrics_of, run_training
@@ -133,6 +135,38 @@ def test_a_server_that_refuses_the_key_leaves_an_offline_run(server, configure, 
     log_in()
     server.status = 401
     assert "wandb could not start in the mode 'online'" in run_training(configure(tracking__wandb="online"))
+    assert (tmp_path / "run" / "COMPLETE").exists()
+    assert len(list((tmp_path / "run").glob("wandb/offline-run-*/*.wandb"))) == 1
+
+
+def train_with_a_service_that_fails_to_end(fault, config):
+    """Freezes this rank's wandb service just before it is asked to end. If it "dies", it is killed a little later."""
+    teardown = wandb.teardown
+    frozen = []
+
+    def freeze_and_tear_down():
+        [service] = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+        service.suspend()
+        frozen.append(service)
+        if fault == "dies":
+            threading.Timer(0.5, service.kill).start()
+        teardown()
+
+    wandb.teardown = freeze_and_tear_down
+    try:
+        train(config)
+    finally:
+        for service in frozen:
+            with suppress(psutil.NoSuchProcess):
+                service.kill()
+    assert len(frozen) == 1
+
+
+@pytest.mark.parametrize("fault", ["hangs", "dies"])
+def test_a_service_that_fails_to_end_after_a_refused_key_leaves_an_offline_run(server, configure, tmp_path, fault):
+    log_in()
+    server.status = 401
+    run_training(configure(tracking__wandb="online"), action=partial(train_with_a_service_that_fails_to_end, fault))
     assert (tmp_path / "run" / "COMPLETE").exists()
     assert len(list((tmp_path / "run").glob("wandb/offline-run-*/*.wandb"))) == 1
 
