@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 from benchmarks import figures_of
-from helpers import DEVICE, read_jsonl, verdicts_of
+from helpers import DEVICE, LONG_ONLY, read_jsonl, verdicts_of
 
 from mmcot_ds.cli import main
 from mmcot_ds.commands.benchmark import inputs, rollout_workloads, update_workloads
@@ -52,7 +52,9 @@ def spec(tmp_path, models_folder, monkeypatch):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("changes", [{}, {"teacher": "1.5B"}, {"lora_rank": 2}])
+@pytest.mark.parametrize(
+    "changes", [{}, pytest.param({"teacher": "1.5B"}, marks=LONG_ONLY), pytest.param({"lora_rank": 2}, marks=LONG_ONLY)]
+)
 def test_both_sides_of_an_update_sample_as_many_tokens_and_train_as_many_weights(spec, changes):
     figures = figures_of("g1", replace(spec, **changes))
     if "lora_rank" in changes:

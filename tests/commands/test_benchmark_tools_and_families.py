@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from benchmarks import figures_of
-from helpers import DEVICE
+from helpers import DEVICE, LONG_ONLY
 
 from mmcot_ds.commands.benchmark import tools_workload, update_workloads
 from mmcot_ds.commands.benchmark.random_models import SHAPES, TowerShape, write_model
@@ -31,6 +31,7 @@ def tiny(tmp_path, monkeypatch):
     return make
 
 
+@LONG_ONLY
 def test_both_sides_of_tools_say_as_many_tokens_and_have_every_call_answered(tiny):
     spec = replace(tiny("tools", num_hidden_layers=1), turns=3, new_tokens=3 * 50)
     figures = figures_of("tools", spec)
@@ -55,6 +56,7 @@ EXPERTS = {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_inte
 GATED_DELTA = {"head_dim": 256, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
 
 
+@LONG_ONLY
 @pytest.mark.parametrize(
     ("name", "changes"),
     [

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     BACKENDS,
+    LONG_ONLY,
     TOKENS,
     as_arguments,
     metrics_of,
@@ -46,11 +47,11 @@ def verify(assets, output, *flags, **settings):
     [
         ("zero1,zero3", "1,3", "bfloat16", 0, "llama", "grpo"),
         ("zero2,fsdp2", "3", "bfloat16", 0, "qwen3", "opd"),
-        ("zero2,fsdp2", "1", "float32", 3, "qwen2", "grpo"),
-        ("zero1,zero3", "2", "float32", 3, "qwen3", "opd"),
-        ("zero2,fsdp2", "2", "float32", 0, "llama", "both"),
+        pytest.param("zero2,fsdp2", "1", "float32", 3, "qwen2", "grpo", marks=LONG_ONLY),
+        pytest.param("zero1,zero3", "2", "float32", 3, "qwen3", "opd", marks=LONG_ONLY),
+        pytest.param("zero2,fsdp2", "2", "float32", 0, "llama", "both", marks=LONG_ONLY),
         ("zero3,fsdp2", "2", "bfloat16", 3, "qwen2", "both"),
-        ("zero1", "3", "float32", 3, "qwen2", "grpo"),
+        pytest.param("zero1", "3", "float32", 3, "qwen2", "grpo", marks=LONG_ONLY),
         ("zero3,fsdp2", "3", "float32", 0, "llama", "opd-privileged"),
         ("zero3,fsdp2", "2", "bfloat16", 3, "qwen3", "hybrid"),
     ],

@@ -7,7 +7,17 @@ from functools import partial
 import pytest
 import reference
 import torch
-from helpers import BACKENDS, LONG, draws_of, metrics_of, read_jsonl, run_training, same_bytes, write_jsonl, write_model
+from helpers import (
+    BACKENDS,
+    LONG_ONLY,
+    draws_of,
+    metrics_of,
+    read_jsonl,
+    run_training,
+    same_bytes,
+    write_jsonl,
+    write_model,
+)
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -30,7 +40,7 @@ def test_the_default_run_learns_an_easy_reward_in_a_few_updates(tmp_path):
 
 
 @pytest.mark.ranks
-@pytest.mark.skipif(not LONG, reason="needs MMCOT_LONG=1")
+@LONG_ONLY
 def test_the_default_run_learns(tmp_path):
     run_training(load_config(None, {"run.output_dir": tmp_path / "run", "tracking.wandb": "disabled"}))
     before, *_, after = read_jsonl(tmp_path / "run" / "eval.jsonl")

@@ -9,6 +9,7 @@ from functools import partial
 from operator import itemgetter
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,6 +26,7 @@ from mmcot_ds.run.launcher import launch
 
 ROOT = Path(__file__).parents[2]
 LONG = os.environ.get("MMCOT_LONG") == "1"
+LONG_ONLY = pytest.mark.skipif(not LONG, reason="needs MMCOT_LONG=1")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 RAW_GRADIENT = {"trainer__betas": [0, 0.999], "trainer__max_grad_norm": 0}  # AdamW's first moment is then the gradient
 KILLED_RANK = 128 + signal.SIGKILL  # the exit status of a launch in which a rank got SIGKILL
