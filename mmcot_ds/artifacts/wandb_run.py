@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _DEFAULT_PROJECT = "mmcot-ds"
 # Without a limit, wandb would keep the finished job and its GPUs waiting for as long as its server is down.
 _FINISH_SECONDS = 300
+# How long to wait for wandb's service process to end, after a run has failed to start online.
 _TEARDOWN_SECONDS = 5
 _TABLE_FIELDS = ("prompt", "completion", "reward", "route", "stop_reason")
 
@@ -146,20 +147,20 @@ def _start(run: RunDirectory, config: Config, mode: str) -> Any:
             logger.warning("wandb could not start, so metrics go to metrics.jsonl only. %s", _describe(error))
             return None
         logger.warning("wandb could not start in the mode '%s', so it logs offline. %s", mode, _describe(error))
-    _drop_service()  # The failed attempt would otherwise keep the run's id in use.
+    _stop_service()  # The failed attempt would otherwise keep the run's id in use.
     return _start(run, config, "offline")
 
 
-def _drop_service() -> None:
+def _stop_service() -> None:
     """Asks wandb's service process to end, so that the next `wandb.init` starts a new one.
 
-    `wandb.teardown` waits for that process without a limit, and a process that is still answering an earlier request
-    can miss the request to end. wandb forgets the process before it waits, so it is safe to stop waiting. The process
-    then ends when this one does.
+    A service that is still answering an earlier request can miss this one, and `wandb.teardown` then never returns.
+    So it runs in a thread, for which we wait only a few seconds. That is safe, because wandb disconnects from the
+    service before it starts to wait. A service that is left running ends when the training process does.
     """
 
     def tear_down() -> None:
-        # wandb raises SystemExit if its process has failed.
+        # wandb raises SystemExit if the service exits with an error.
         with suppress(Exception, SystemExit):
             import wandb
 
