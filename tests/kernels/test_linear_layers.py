@@ -154,10 +154,7 @@ def test_fused_operations_have_the_bits_of_their_parts(noise, rows, rank):
 def take_large_products(monkeypatch, x):
     """Sends every product whose rows are aligned to the kernel for large products, however small it is."""
     skip_without_tma(x)
-    for module in ("linear", "gate_up"):
-        monkeypatch.setattr(
-            f"mmcot_ds.kernels.cuda.gemm.{module}.is_large", lambda x, w: len(w) % 8 == w.shape[1] % 8 == 0
-        )
+    monkeypatch.setattr("mmcot_ds.kernels.cuda.gemm.linear.is_large", lambda x, w: len(w) % 8 == w.shape[1] % 8 == 0)
 
 
 @pytest.mark.slow

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from mmcot_ds.kernels.activations import Activation
 from mmcot_ds.kernels.cuda.activation import activate_backward
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter
 from mmcot_ds.kernels.cuda.gemm.gate_up import matmul_gated
-from mmcot_ds.kernels.cuda.gemm.linear import matmul, matmul_several
+from mmcot_ds.kernels.cuda.gemm.linear import fits_one_launch, matmul, matmul_several
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter
 from mmcot_ds.kernels.linear import Linear
 from mmcot_ds.kernels.memory import aligned
 
@@ -29,20 +29,26 @@ def _unflatten(fields: Sequence[Any]) -> list[Linear]:
 
 
 def _apply_layers(
-    x: Tensor, layers: Sequence[Linear], adapters: Sequence[Adapter | None], residual: Tensor | None = None
+    x: Tensor,
+    layers: Sequence[Linear],
+    adapters: Sequence[Adapter | None],
+    residual: Tensor | None = None,
+    is_xa: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Applies up to three layers of the same kind to `x`, in one launch."""
-    if len(layers) == 1:
-        return (matmul(x, layers[0].weight, layers[0].bias, residual, adapters[0]),)
-    return matmul_several(x, [layer.weight for layer in layers], [layer.bias for layer in layers], adapters)
+    """Applies up to three layers of the same kind to `x`, in as few launches as their sizes allow."""
+    first, *others = layers
+    if others and fits_one_launch(x, first.weight):
+        return matmul_several(x, [layer.weight for layer in layers], [layer.bias for layer in layers], adapters, is_xa)
+    out = matmul(x, first.weight, first.bias, residual, adapters[0], is_xa)
+    return (out, *_apply_layers(x, others, adapters[1:], is_xa=is_xa)) if others else (out,)
 
 
 def _prepare_adapters(x: Tensor, layers: Sequence[Any]) -> list[Adapter | None]:
-    """Computes x a^T for the LoRA adapters of layers of the same kind, in one launch."""
+    """Computes x a^T for the LoRA adapters of layers of the same kind."""
     no_adapters: list[Adapter | None] = [None] * len(layers)
     if layers[0].a is None:
         return no_adapters
-    products = _apply_layers(x, [Linear(layer.a) for layer in layers], no_adapters)
+    products = _apply_layers(x, [Linear(layer.a) for layer in layers], no_adapters, is_xa=True)
     return [Adapter(xa, layer.b, layer.scale) for xa, layer in zip(products, layers, strict=True)]
 
 

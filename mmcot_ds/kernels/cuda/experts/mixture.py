@@ -11,7 +11,7 @@ from mmcot_ds.kernels.activations import Activation
 from mmcot_ds.kernels.cuda.activation import activation_grads, activation_of
 from mmcot_ds.kernels.cuda.experts.products import grouped_matmul, weight_gradients
 from mmcot_ds.kernels.cuda.experts.routing import Groups, combine, sort_pairs
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter
 from mmcot_ds.kernels.expert_weights import Choices, GatherColumns, GroupedLinear
 from mmcot_ds.kernels.memory import aligned
 

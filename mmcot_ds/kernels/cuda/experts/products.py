@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mmcot_ds.kernels.activations import Activation
 from mmcot_ds.kernels.cuda.activation import activation_of
-from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.device import ceil_div, limits
 from mmcot_ds.kernels.cuda.experts import tiles
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product
+from mmcot_ds.kernels.cuda.gemm.accumulate import add_product
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, add_lora
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned
 
@@ -112,7 +113,7 @@ def _grouped_matmul(
     accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     if RANK:
         all_columns = tl.full((BLOCK_N,), True, tl.int1)
-        accumulator = add_lora(accumulator, xa, b + expert * N * RANK, rows, columns, all_columns, RANK) * scale
+        accumulator = add_lora(accumulator, xa, b + expert * N * RANK, scale, rows, columns, all_columns, RANK)
     weight += expert * N * K
     if BACKWARD:
         accumulator = _add_untransposed_product(accumulator, x + x_rows * K, weight + columns, N, K, EVEN_K, BLOCK_K)
@@ -182,7 +183,8 @@ def grouped_matmul(
         BACKWARD=backward,
         EXPERTS=experts,
         BLOCK_E=triton.next_power_of_2(experts),
-        **tile.launch_options(k, x.device),
+        launch_pdl=limits(x.device).dependent_launch,
+        **tile.launch_options(k),
     )
     return out
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmcot_ds.kernels.cuda.device import ceil_div
+from mmcot_ds.kernels.cuda.device import ceil_div, limits
 from mmcot_ds.kernels.cuda.flash.online_softmax import merge, segment_softmax, store_result
 from mmcot_ds.kernels.cuda.flash.segmented import attend_by_segments
 from mmcot_ds.kernels.cuda.flash.tiles import (
@@ -111,18 +111,18 @@ def forward(
     lse = q.new_empty(tokens, heads, dtype=torch.float32)
     rows = layout.max_queries * heads // k.shape[1]
     tilings = tilings_for(q, layout, options)
-    tiling = tilings.decode if rows <= tilings.decode.rows else tilings.forward
-    query_tiles = ceil_div(rows, tiling.rows)
-    is_decode_step = layout.max_queries == 1 and query_tiles == 1 and tokens == layout.table_starts.shape[0]
+    sequences = layout.table_starts.shape[0]
+    is_decode_step = layout.max_queries == 1 and rows <= tilings.decode.rows and tokens == sequences
     most_keys = min(layout.max_keys, options.window or layout.max_keys)
     if is_decode_step and most_keys > SEGMENT_KEYS:
-        attend_by_segments(q, k, v, out, lse, layout, options, tiling, SEGMENT_KEYS)
+        attend_by_segments(q, k, v, out, lse, layout, options, tilings, SEGMENT_KEYS)
         return out, lse
 
+    tiling = tilings.for_forward(rows, is_one_wave=sequences * k.shape[1] <= limits(q.device).processors)
     if tiling.gathered:
         k, v = layout.gather(k), layout.gather(v)
     one_segment = layout.max_keys <= SEGMENT_KEYS
     parked = lse.new_empty(q.shape) if tilings.parks_accumulator and not one_segment else None
     constants = {"SEGMENT": SEGMENT_KEYS, "ONE_SEGMENT": one_segment}
-    tiling.launch(_attend, query_tiles, layout, options, q, k, v, out, lse, parked, **constants)
+    tiling.launch(_attend, ceil_div(rows, tiling.rows), layout, options, q, k, v, out, lse, parked, **constants)
     return out, lse

@@ -7,6 +7,9 @@ segments, or several programs share a long context as in flash decoding.
 A key that a row does not attend to has a weight of exactly zero, and changes no bit of the row's state. So the tiles
 and segments that lie behind a sliding window can be skipped.
 
+A row's weights are only ever added two at a time, because a longer `tl.sum` adds in an order that follows how the tile
+is laid out over the threads. So a tile may have any number of rows and warps.
+
 The state of a row's online softmax is its largest score (`row_max`), its sum of weights (`row_sum`), and its sum of
 weighted values (`accumulator`). Scores are in base 2, and so is their log-sum-exp, `lse`.
 """
@@ -18,6 +21,25 @@ from mmcot_ds.kernels.cuda.flash.tiles import hide_keys, key_tile, store_rows, u
 
 # This is the largest score of a row that has seen no key. Unlike -inf, it can be subtracted from itself.
 NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _add_fours(weights: tl.tensor) -> tl.tensor:
+    """Adds up [rows, keys] to [rows, keys / 16, 4]. One thread holds each four terms after a product, so this is cheap.
+
+    With two dimensions, Triton would move the result between threads to give it the layout of a product.
+    """
+    return tl.sum(tl.sum(tl.reshape(weights, (weights.shape[0], 2, weights.shape[1] // 16, 4, 2)), 4), 1)
+
+
+@triton.jit
+def _add_columns(tile: tl.tensor) -> tl.tensor:
+    """Returns the sum of each row, by adding its right half to its left half until one column is left."""
+    if tile.shape[1] == 2:
+        total = tl.sum(tile, 1)
+    else:
+        total = _add_columns(tl.sum(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), 1))
+    return total
 
 
 @triton.jit
@@ -43,7 +65,7 @@ def segment_softmax(
         earliest_entry = tl.min(first_entry)
         segment_start = tl.maximum(segment_start, earliest_entry // BLOCK_KEYS * BLOCK_KEYS)
     row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
-    row_sum = tl.zeros(last_entry.shape, tl.float32)
+    partial_sums = tl.zeros((queries.shape[0], BLOCK_KEYS // 16, 4), tl.float32)
     accumulator = tl.zeros(queries.shape, tl.float32)
     for start in range(segment_start, segment_end, BLOCK_KEYS):
         entries = start + tl.arange(0, BLOCK_KEYS)
@@ -55,9 +77,10 @@ def segment_softmax(
         new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
         rescale = tl.exp2(row_max - new_max)
         weights = tl.exp2(tl.fma(scores, factor, -new_max[:, None]))
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        partial_sums = tl.fma(partial_sums, rescale[:, None, None], _add_fours(weights))
         accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
         row_max = new_max
+    row_sum = _add_columns(tl.reshape(partial_sums, (queries.shape[0], BLOCK_KEYS // 4)))
     return row_max, row_sum, accumulator
 
 
@@ -74,8 +97,8 @@ def merge(
     new_max = tl.maximum(row_max, next_max)
     rescale = tl.exp2(row_max - new_max)
     next_rescale = tl.exp2(next_max - new_max)
-    new_sum = row_sum * rescale + next_sum * next_rescale
-    new_accumulator = accumulator * rescale[:, None] + next_values * next_rescale[:, None]
+    new_sum = tl.fma(row_sum, rescale, next_sum * next_rescale)
+    new_accumulator = tl.fma(accumulator, rescale[:, None], next_values * next_rescale[:, None])
     return new_max, new_sum, new_accumulator
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
 from mmcot_ds.kernels.cuda.flash.online_softmax import merge, segment_softmax, store_result
 from mmcot_ds.kernels.cuda.flash.tiles import entries_seen_by_all, load_rows, query_tile, store_rows, table_of
-from mmcot_ds.kernels.cuda.flash.tiling import Tiling, padded_dim
+from mmcot_ds.kernels.cuda.flash.tiling import Tilings, padded_dim
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 
@@ -68,8 +68,8 @@ def _attend_segments(
     The programs of a sequence take its segments in turn. Every segment starts from a fresh state and is stored
     separately, so its bits do not depend on the number of programs, which follows the size of the batch.
 
-    A tile has room for the rows of several sequences. So a segment that lies within a prompt that they share is read
-    once for all of them, and their programs take such segments in turn.
+    With `shared_entries`, a tile has room for the rows of several sequences. So a segment that lies within a prompt
+    that they share is read once for all of them, and their programs take such segments in turn.
     """
     wait_for_inputs()
     token = tl.program_id(1)
@@ -123,11 +123,19 @@ def _merge_segments(
     row_sum = tl.load(segment_stats + 2 * first_state + 1)
     accumulator = load_rows(segment_values, first_state, mask, DIM, BLOCK_DIM)
     end = tl.load(last_visible + tl.program_id(0)) + 1
-    for segment in range(1, tl.cdiv(end, SEGMENT) - _first_segment(end, SEGMENT, WINDOW)):
-        next_max = tl.load(segment_stats + 2 * (first_state + segment))
-        next_sum = tl.load(segment_stats + 2 * (first_state + segment) + 1)
-        next_values = load_rows(segment_values, first_state + segment, mask, DIM, BLOCK_DIM)
-        row_max, row_sum, accumulator = merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
+    count = tl.cdiv(end, SEGMENT) - _first_segment(end, SEGMENT, WINDOW)
+    # Four states are loaded at a time, so that they wait for memory together.
+    for first_of_four in range(1, count, 4):
+        for offset in tl.static_range(4):
+            state = first_state + tl.minimum(first_of_four + offset, count - 1)
+            next_max = tl.load(segment_stats + 2 * state)
+            next_sum = tl.load(segment_stats + 2 * state + 1)
+            next_values = load_rows(segment_values, state, mask, DIM, BLOCK_DIM)
+            new_max, new_sum, new_accumulator = merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
+            exists = first_of_four + offset < count
+            row_max = tl.where(exists, new_max, row_max)
+            row_sum = tl.where(exists, new_sum, row_sum)
+            accumulator = tl.where(exists, new_accumulator, accumulator)
     store_result(out, lse, index, mask, row_max, row_sum, accumulator, DIM)
 
 
@@ -139,7 +147,7 @@ def attend_by_segments(
     lse: Tensor,
     layout: AttentionLayout,
     options: AttentionOptions,
-    tiling: Tiling,
+    tilings: Tilings,
     segment_keys: int,
 ) -> None:
     """Fills `out` and `lse`, for a layout with one query in each sequence."""
@@ -148,8 +156,13 @@ def attend_by_segments(
     segments = ceil_div(layout.max_keys, segment_keys)
     if options.window:  # A window may begin within a segment.
         segments = min(segments, ceil_div(options.window, segment_keys) + 1)
-    target_programs = PROGRAMS_PER_PROCESSOR * limits(q.device).processors
-    splits = min(segments, ceil_div(target_programs, tokens * key_heads))
+    processors = limits(q.device).processors
+    splits = min(segments, ceil_div(PROGRAMS_PER_PROCESSOR * processors, tokens * key_heads))
+    # A shared segment needs a taller and slower tile, which pays only once the processors have enough to do.
+    all_segments = tokens * key_heads * segments
+    shares = layout.shared_entries is not None and not options.window
+    shares = shares and all_segments > PROGRAMS_PER_PROCESSOR * processors
+    tiling = tilings.decode if shares else tilings.for_forward(heads // key_heads, all_segments <= processors)
     segment_stats = lse.new_empty(tokens, heads, segments, 2)
     segment_values = lse.new_empty(tokens, heads, segments, dim)
     sequences_in_tile = tiling.rows // (heads // key_heads)
@@ -164,7 +177,7 @@ def attend_by_segments(
         segment_stats,
         segment_values,
         segments,
-        None if options.window else layout.shared_entries,
+        layout.shared_entries if shares else None,
         SEGMENT=segment_keys,
         SHARERS=triton.next_power_of_2(sequences_in_tile + 1) // 2,
     )

@@ -77,7 +77,7 @@ class Tiling(NamedTuple):
 class Tilings(NamedTuple):
     """The tilings of all the attention kernels, for one size of head on one device.
 
-    The keys in a tile and the rows for each warp decide the order of summation, so `decode` and `forward` share them.
+    The keys in a tile decide the order of summation, so all the tilings of the forward pass have equally many.
     """
 
     decode: Tiling  # for a forward pass in which every sequence's rows fit in one such tile
@@ -86,6 +86,13 @@ class Tilings(NamedTuple):
     dk: Tiling
     dv: Tiling | None = None  # Without this, one launch computes both dk and dv.
     parks_accumulator: bool = False  # whether the forward pass keeps the sum over earlier segments in memory
+    has_short_tiles: bool = False  # whether a few rows may take `_SHORT` and `_SHORT_ONE_WAVE`
+
+    def for_forward(self, rows: int, is_one_wave: bool) -> Tiling:
+        """Returns the tiling for sequences of up to this many rows. One wave has a processor for each program."""
+        if self.has_short_tiles and rows <= _SHORT.rows:
+            return _SHORT_ONE_WAVE if is_one_wave else _SHORT
+        return self.decode if rows <= self.decode.rows else self.forward
 
     @classmethod
     def square(cls, size: int, forward_stages: int, dq_stages: int, dk_stages: int) -> "Tilings":
@@ -98,6 +105,12 @@ _LITTLE_SHARED_MEMORY = Tilings.square(64, forward_stages=2, dq_stages=2, dk_sta
 # With large heads, larger tiles than these would not fit in shared memory.
 _LARGE_HEADS = Tilings.square(32, forward_stages=1, dq_stages=1, dk_stages=1)
 _HUGE_HEADS = Tilings.square(16, forward_stages=1, dq_stages=1, dk_stages=1)
+# A decoded token has only a few rows, so a tile of 64 is mostly padding. Tiles of 16 rows use another matrix
+# instruction, which on Hopper is known to give the same bits.
+_HOPPER = _USUAL._replace(has_short_tiles=True)
+_SHORT = Tiling(rows=16, keys=64, warps=4, stages=7)
+# These stages take so much shared memory that no two programs share a processor while another one is idle.
+_SHORT_ONE_WAVE = _SHORT._replace(stages=9)
 # Looking up each key in a table costs a long sequence a third of its time. So its keys are gathered first, and Hopper's
 # copy engine (TMA) then loads whole tiles of them.
 _HOPPER_LONG_SEQUENCES = Tilings(
@@ -131,11 +144,14 @@ def tilings_for(q: Tensor, layout: AttentionLayout, options: AttentionOptions) -
     gpu = limits(q.device)
     is_long = layout.max_queries >= _FEWEST_GATHERED_QUERIES and layout.max_keys >= _FEWEST_GATHERED_KEYS
     is_plain = not (options.window or options.causal or options.soft_cap)
-    if is_long and is_plain and gpu.generation == 9 and q.element_size() == 2 and q.shape[2] in (64, 128):
+    uses_hopper_tensor_cores = gpu.generation == 9 and q.element_size() == 2
+    if is_long and is_plain and uses_hopper_tensor_cores and q.shape[2] in (64, 128):
         return _HOPPER_LONG_SEQUENCES
     head_bytes = q.element_size() * padded_dim(q.shape[2])
+    if head_bytes <= 256 and uses_hopper_tensor_cores:
+        return _HOPPER
     if head_bytes <= 256:
         return _USUAL if gpu.shared_bytes > 160_000 else _LITTLE_SHARED_MEMORY
-    if gpu.generation == 9 and q.element_size() == 2 and head_bytes <= 1024:
+    if head_bytes <= 1024 and uses_hopper_tensor_cores:
         return _HOPPER_HEADS_OF_256 if head_bytes == 512 else _HOPPER_HEADS_OF_512
     return _LARGE_HEADS if head_bytes <= 1024 else _HUGE_HEADS

@@ -1,47 +1,9 @@
-"""The steps that all matmul kernels share: finding a program's tile, and accumulating products into it."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""The steps that the matmul kernels share: finding a program's tile, accumulating products into it, and storing it."""
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from mmcot_ds.kernels.cuda.gemm.tiles import LORA_TILE_DEPTH
-from mmcot_ds.kernels.memory import aligned
-
-_LORA_TILE_DEPTH = tl.constexpr(LORA_TILE_DEPTH)
-
-
-class Adapter(NamedTuple):
-    """A LoRA adapter whose first product is already computed. It adds scale (xa b^T) to a linear layer's result."""
-
-    xa: Tensor  # [m, rank]: x a^T
-    b: Tensor  # [n, rank]
-    scale: float
-
-
-class LoraArguments(NamedTuple):
-    """The adapters of one launch as kernel arguments. Without adapters, the tensors are None and the rank is 0."""
-
-    xa: Sequence[Tensor | None]
-    b: Sequence[Tensor | None]
-    scale: float
-    rank: int
-
-    @classmethod
-    def of(cls, adapters: Sequence[Adapter | None]) -> "LoraArguments":
-        """Collects the arguments of adapters that are either all None, or all of one rank and scale."""
-        present = [adapter for adapter in adapters if adapter is not None]
-        if not present:
-            absent = [None] * len(adapters)
-            return cls(xa=absent, b=absent, scale=1.0, rank=0)
-        return cls(
-            xa=[aligned(adapter.xa) for adapter in present],
-            b=[aligned(adapter.b) for adapter in present],
-            scale=float(present[0].scale),
-            rank=present[0].xa.shape[1],
-        )
+from mmcot_ds.kernels.cuda.gemm.lora import add_lora
 
 
 @triton.jit
@@ -64,27 +26,6 @@ def locate_tile(m: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[tl.tensor, tl.tens
     row_tiles = tl.cdiv(m, BLOCK_M)
     row_tile, column_tile = tile_in_bands(tl.program_id(0), row_tiles, tl.num_programs(0) // row_tiles, 8)
     return row_tile * BLOCK_M + tl.arange(0, BLOCK_M), column_tile
-
-
-@triton.jit
-def add_lora(
-    accumulator: tl.tensor,
-    xa: tl.tensor,
-    b: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    column_mask: tl.tensor,
-    RANK: tl.constexpr,
-) -> tl.tensor:
-    """Returns the accumulator plus this tile of xa b^T, in the columns where `column_mask` is true."""
-    xa_rows = xa + rows * RANK
-    b_rows = b + columns * RANK
-    for start in tl.range(0, RANK, _LORA_TILE_DEPTH, num_stages=1):
-        depth = start + tl.arange(0, _LORA_TILE_DEPTH)
-        xa_tile = tl.load(xa_rows[:, None] + depth[None, :], depth[None, :] < RANK, 0.0)
-        b_tile = tl.load(b_rows[None, :] + depth[:, None], (depth[:, None] < RANK) & column_mask[None, :], 0.0)
-        accumulator = tl.dot(xa_tile, b_tile, accumulator, input_precision="ieee")
-    return accumulator
 
 
 @triton.jit
@@ -113,3 +54,33 @@ def add_product(
         x_pointers += BLOCK_K
         weight_pointers += BLOCK_K
     return accumulator
+
+
+@triton.jit
+def finish_tile(
+    accumulator: tl.tensor,  # the tile of x weight^T
+    bias: tl.tensor,
+    xa: tl.tensor,
+    b: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: int,
+    scale: float,
+    RANK: tl.constexpr,
+) -> None:
+    """Adds the adapter's term, the bias and the residual, and stores the given rows and columns of a layer's result."""
+    if RANK:
+        all_columns = tl.full(columns.shape, True, tl.int1)
+        accumulator = add_lora(accumulator, xa, b, scale, (rows % m).to(tl.int64), columns % n, all_columns, RANK)
+    if bias is not None:
+        accumulator += tl.load(bias + columns % n).to(tl.float32)[None, :]
+    # The result is rounded before the residual is added, as it would be if another kernel added the residual.
+    result = accumulator.to(out.dtype.element_ty)
+    offsets = rows.to(tl.int64)[:, None] * n + columns[None, :]
+    mask = (rows[:, None] < m) & (columns[None, :] < n)
+    if residual is not None:
+        result = result.to(tl.float32) + tl.load(residual + offsets, mask).to(tl.float32)
+    tl.store(out + offsets, result, mask)

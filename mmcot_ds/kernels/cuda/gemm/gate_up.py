@@ -9,10 +9,11 @@ from torch import Tensor
 from mmcot_ds.kernels.activations import Activation
 from mmcot_ds.kernels.cuda.activation import activate, activation_of
 from mmcot_ds.kernels.cuda.device import ceil_div
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
-from mmcot_ds.kernels.cuda.gemm.large import is_large, large_matmul
+from mmcot_ds.kernels.cuda.gemm.accumulate import add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.linear import fits_one_launch, matmul
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, add_lora, begin_product
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
-from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
+from mmcot_ds.kernels.cuda.overlap import wait_for_earlier_kernels
 from mmcot_ds.kernels.memory import aligned
 
 
@@ -47,20 +48,21 @@ def _matmul_gated(
     products sum over all of k in order and are rounded before the activation. So the bits are those of two plain
     matmuls and the activation's kernel, whatever m and the tile shape are.
     """
-    wait_for_inputs()
+    begin_product(RANK, False)
     rows, column_tile = locate_tile(m, BLOCK_M)
     lanes = tl.arange(0, BLOCK_N)  # Even lanes compute the gate projection, and odd lanes the up projection.
     x_rows = (rows % m).to(tl.int64)
     weight_rows = ((column_tile * (BLOCK_N // 2) + lanes // 2) % n).to(tl.int64)
     accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    if RANK:
-        accumulator = add_lora(accumulator, gate_xa, gate_b, x_rows, weight_rows, lanes % 2 == 0, RANK)
-        accumulator = add_lora(accumulator, up_xa, up_b, x_rows, weight_rows, lanes % 2 == 1, RANK) * scale
     row_starts = weight_rows * k
     weight_pointers = tl.where(lanes % 2 == 0, gate_weight + row_starts, up_weight + row_starts)
     if ALIGNED_ROWS:  # Triton 3.8 and later lose track of the alignment of pointers that are selected lane by lane.
         weight_pointers = tl.multiple_of(weight_pointers, 16)
     accumulator = add_product(accumulator, x + x_rows * k, weight_pointers, rows < m, k, MASK_ROWS, EVEN_K, BLOCK_K)
+    if RANK:
+        wait_for_earlier_kernels()
+        accumulator = add_lora(accumulator, gate_xa, gate_b, scale, x_rows, weight_rows, lanes % 2 == 0, RANK)
+        accumulator = add_lora(accumulator, up_xa, up_b, scale, x_rows, weight_rows, lanes % 2 == 1, RANK)
 
     rounded = accumulator.to(out.dtype.element_ty)
     gate, up = tl.split(tl.reshape(rounded, (BLOCK_M, BLOCK_N // 2, 2)))
@@ -86,14 +88,14 @@ def matmul_gated(
     The two layers must have the same `Linear.kind`, and no bias.
     """
     # Large products are not fused with the activation, because the tensor cores would be idle while it is computed.
-    if is_large(x, gate_weight):
-        gate = large_matmul(x, gate_weight, None, None, adapters[0])
-        up = large_matmul(x, up_weight, None, None, adapters[1])
+    if not fits_one_launch(x, gate_weight):
+        gate = matmul(x, gate_weight, None, None, adapters[0])
+        up = matmul(x, up_weight, None, None, adapters[1])
         activated = activate(gate, up, activation)
         return (activated, gate, up) if keep_projections else (activated, None, None)
     m, k = x.shape
     n = gate_weight.shape[0]
-    tile = choose_tile(m, 2 * n, x.dtype, x.device)
+    tile = choose_tile(m, 2 * n, k, x.dtype, x.device, adapters[0] is not None)
     out = x.new_empty(m, n)
     gate_out = x.new_empty(m, n) if keep_projections else None
     up_out = x.new_empty(m, n) if keep_projections else None
@@ -115,6 +117,7 @@ def matmul_gated(
         ACTIVATION=activation,
         RANK=lora.rank,
         ALIGNED_ROWS=k * x.element_size() % 16 == 0,
-        **tile.launch_options(k, x.device),
+        launch_pdl=lora.may_start_early(x, gate_weight, up_weight),
+        **tile.launch_options(k),
     )
     return out, gate_out, up_out

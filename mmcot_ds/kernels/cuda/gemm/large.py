@@ -9,11 +9,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, tile_in_bands
+from mmcot_ds.kernels.cuda.gemm.accumulate import tile_in_bands
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, add_lora
+from mmcot_ds.kernels.cuda.gemm.parts import part_length
 from mmcot_ds.kernels.cuda.gemm.tiles import Tile
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
 
 _TILE = Tile(rows=128, columns=128, depth=64, warps=4, stages=5)
+_TILE_FOR_PARTS = Tile(rows=128, columns=128, depth=64, warps=8, stages=5)  # It has registers for two accumulators.
 # Below these sizes, the GPU saves too little to pay for making the tensor descriptors on the host. The start-up
 # self-test has more rows than this, so it checks this kernel for each of a model's layers that can reach it.
 _FEWEST_ROWS = 1024
@@ -43,6 +46,7 @@ def _matmul_large(
     b: tl.tensor,  # [n, RANK], or None
     scale: float,
     RANK: tl.constexpr,
+    PART_STEPS: tl.constexpr,  # the length of the inner dimension's parts in tiles, or 0 if it is not cut
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -53,21 +57,28 @@ def _matmul_large(
     """
     row_tiles = tl.cdiv(m, BLOCK_M)
     column_tiles = tl.cdiv(n, BLOCK_N)
-    # With an adapter's product in it, Triton 3.6 makes the flattened loop three times as slow.
-    for number in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=RANK == 0):
+    # With an adapter's product or with parts in it, Triton 3.6 makes the flattened loop two or three times as slow.
+    flatten: tl.constexpr = RANK == 0 and PART_STEPS == 0
+    for number in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=flatten):
         row_tile, column_tile = tile_in_bands(number, row_tiles, column_tiles, 16)
         first_row = row_tile * BLOCK_M
         first_column = column_tile * BLOCK_N
         columns = (first_column + tl.arange(0, BLOCK_N)) % n
         accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        if RANK:
-            rows = (first_row + tl.arange(0, BLOCK_M)) % m
-            all_columns = tl.full((BLOCK_N,), True, tl.int1)
-            accumulator = add_lora(accumulator, xa, b, rows, columns, all_columns, RANK) * scale
+        earlier_parts = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for step in range(tl.cdiv(k, BLOCK_K)):
             x_tile = x.load([first_row, step * BLOCK_K])
             weight_tile = weight.load([first_column, step * BLOCK_K])
             accumulator = tl.dot(x_tile, tl.trans(weight_tile), accumulator, input_precision="ieee")
+            if PART_STEPS and step % PART_STEPS == PART_STEPS - 1:
+                earlier_parts += accumulator
+                accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        if PART_STEPS:
+            accumulator += earlier_parts
+        if RANK:
+            rows = (first_row + tl.arange(0, BLOCK_M)) % m
+            all_columns = tl.full((BLOCK_N,), True, tl.int1)
+            accumulator = add_lora(accumulator, xa, b, scale, rows, columns, all_columns, RANK)
         if bias is not None:
             accumulator += tl.load(bias + columns).to(tl.float32)[None, :]
         result = accumulator.to(out.dtype)
@@ -82,7 +93,7 @@ def large_matmul(
     """Returns what `linear.matmul` does, for a product that `is_large`."""
     m, k = x.shape
     n = weight.shape[0]
-    tile = _TILE
+    tile = _TILE_FOR_PARTS if part_length(x) else _TILE
     out = x.new_empty(m, n)
     lora = LoraArguments.of([adapter])
     programs = min(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), limits(x.device).processors)
@@ -99,6 +110,7 @@ def large_matmul(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
+        PART_STEPS=part_length(x) // tile.depth,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,

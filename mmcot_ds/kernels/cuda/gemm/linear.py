@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div
-from mmcot_ds.kernels.cuda.gemm.accumulate import Adapter, LoraArguments, add_lora, add_product, locate_tile
+from mmcot_ds.kernels.cuda.gemm.accumulate import add_product, finish_tile, locate_tile
 from mmcot_ds.kernels.cuda.gemm.large import is_large, large_matmul
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, begin_product
+from mmcot_ds.kernels.cuda.gemm.parts import matmul_in_parts, part_length
 from mmcot_ds.kernels.cuda.gemm.tiles import choose_tile
-from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
+from mmcot_ds.kernels.cuda.overlap import wait_for_earlier_kernels
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
 
 T = TypeVar("T")
@@ -41,22 +43,11 @@ def _linear_tile(
     # Indices past the edge wrap around, so that loads need no mask for them. Their results are not stored.
     x_rows = (rows % m).to(tl.int64)
     weight_rows = (columns % n).to(tl.int64)
-    accumulator = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    zeros = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    product = add_product(zeros, x + x_rows * k, weight + weight_rows * k, rows < m, k, MASK_ROWS, EVEN_K, BLOCK_K)
     if RANK:
-        all_columns = tl.full(columns.shape, True, tl.int1)
-        accumulator = add_lora(accumulator, xa, b, x_rows, weight_rows, all_columns, RANK) * scale
-    accumulator = add_product(
-        accumulator, x + x_rows * k, weight + weight_rows * k, rows < m, k, MASK_ROWS, EVEN_K, BLOCK_K
-    )
-    if bias is not None:
-        accumulator += tl.load(bias + columns % n).to(tl.float32)[None, :]
-    # The result is rounded before the residual is added, as it would be if another kernel added the residual.
-    result = accumulator.to(out.dtype.element_ty)
-    offsets = rows.to(tl.int64)[:, None] * n + columns[None, :]
-    mask = (rows[:, None] < m) & (columns[None, :] < n)
-    if residual is not None:
-        result = result.to(tl.float32) + tl.load(residual + offsets, mask).to(tl.float32)
-    tl.store(out + offsets, result, mask)
+        wait_for_earlier_kernels()
+    finish_tile(product, bias, xa, b, residual, out, rows, columns, m, n, scale, RANK)
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -73,31 +64,42 @@ def _matmul(
     b: tl.tensor,  # [n, RANK], or None
     scale: float,
     RANK: tl.constexpr,
+    IS_XA: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Each program computes one [BLOCK_M, BLOCK_N] tile of residual + x weight^T + scale (xa b^T) + bias.
+    """Each program computes one [BLOCK_M, BLOCK_N] tile of residual + x weight^T + (scale xa) b^T + bias.
 
     The program sums over all of k in order, so an output's bits depend neither on m nor on the tile shape.
     """
-    wait_for_inputs()
+    begin_product(RANK, IS_XA)
     rows, column_tile = locate_tile(m, BLOCK_M)
     columns = column_tile * BLOCK_N + tl.arange(0, BLOCK_N)
     _linear_tile(x, weight, bias, xa, b, residual, out, rows, columns, m, n, k, scale, RANK, MASK_ROWS, EVEN_K, BLOCK_K)
 
 
 def matmul(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, adapter: Adapter | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    adapter: Adapter | None = None,
+    is_xa: bool = False,
 ) -> Tensor:
-    """Returns x weight^T, plus the bias, the adapter's term and the residual if they are given."""
+    """Returns x weight^T, plus the bias, the adapter's term and the residual if they are given.
+
+    An adapter's `xa` must have been computed from this x, by a call with `is_xa`.
+    """
     if is_large(x, weight):
         return large_matmul(x, weight, bias, residual, adapter)
+    if part_length(x):
+        return matmul_in_parts(x, weight, bias, residual, adapter, is_xa)
     m, k = x.shape
     n = weight.shape[0]
-    tile = choose_tile(m, n, x.dtype, x.device)
+    tile = choose_tile(m, n, k, x.dtype, x.device, adapter is not None)
     out = x.new_empty(m, n)
     lora = LoraArguments.of([adapter])
     grid = (ceil_div(m, tile.rows) * ceil_div(n, tile.columns),)
@@ -114,7 +116,9 @@ def matmul(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
-        **tile.launch_options(k, x.device),
+        IS_XA=is_xa,
+        launch_pdl=lora.may_start_early(x, weight),
+        **tile.launch_options(k),
     )
     return out
 
@@ -148,6 +152,7 @@ def _matmul_several(
     v_b: tl.tensor,
     scale: float,
     RANK: tl.constexpr,
+    IS_XA: tl.constexpr,
     MASK_ROWS: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -159,7 +164,7 @@ def _matmul_several(
     The column tiles of q come first, then those of k, then those of v. Once a program has selected its layer's tensors,
     it does what `_matmul` does, and so gives the same bits.
     """
-    wait_for_inputs()
+    begin_product(RANK, IS_XA)
     rows, column_tile = locate_tile(m, BLOCK_M)
     q_tiles = tl.cdiv(q_width, BLOCK_N)
     kv_tiles = tl.cdiv(kv_width, BLOCK_N)
@@ -176,19 +181,25 @@ def _matmul_several(
     _linear_tile(x, weight, bias, xa, b, None, out, rows, columns, m, n, k, scale, RANK, MASK_ROWS, EVEN_K, BLOCK_K)
 
 
+def fits_one_launch(x: Tensor, weight: Tensor) -> bool:
+    """Returns whether this product may share a kernel with others, because it needs no kernel of its own."""
+    return not is_large(x, weight) and not part_length(x)
+
+
 def matmul_several(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], adapters: Sequence[Adapter | None]
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    adapters: Sequence[Adapter | None],
+    is_xa: bool = False,
 ) -> tuple[Tensor, ...]:
-    """Applies up to three linear layers to `x`, in one launch unless they are large.
+    """Applies two or three linear layers to `x` in one launch, which `fits_one_launch` must allow.
 
     The layers must have the same `Linear.kind`, and the second and third must be equally wide.
     """
-    if len(weights) == 1 or is_large(x, weights[0]):
-        others = matmul_several(x, weights[1:], biases[1:], adapters[1:]) if len(weights) > 1 else ()
-        return matmul(x, weights[0], biases[0], None, adapters[0]), *others
     m, k = x.shape
     widths = [weight.shape[0] for weight in weights]
-    tile = choose_tile(m, sum(widths), x.dtype, x.device)
+    tile = choose_tile(m, sum(widths), k, x.dtype, x.device, adapters[0] is not None)
     outs = tuple(x.new_empty(m, width) for width in widths)
     lora = LoraArguments.of(_pad_to_three(adapters))
     column_tiles = sum(ceil_div(width, tile.columns) for width in widths)
@@ -206,7 +217,9 @@ def matmul_several(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
-        **tile.launch_options(k, x.device),
+        IS_XA=is_xa,
+        launch_pdl=lora.may_start_early(x, *weights),
+        **tile.launch_options(k),
     )
     return outs
 

@@ -12,6 +12,7 @@ from mmcot_ds.kernels.memory import aligned
 
 MAX_ROW_BLOCK = 16384  # the most columns that a kernel with one program for each row reads at a time
 BLOCK = 2048  # the columns of one program, in a kernel with several programs for each row
+SUMMARY_BLOCK = 4096  # the columns that are normalised together, before the blocks of a row are merged
 
 
 def _launch_per_row(kernel: Any, rows: int, vocabulary: int, *arguments: Any) -> None:
@@ -36,7 +37,12 @@ class Softmax:
         self.inv_temperature = 1 / temperature
         self.scalars = (self.width, vocabulary, self.inv_temperature)  # Most kernels take these three, in this order.
         self.stats = logits.new_empty(self.rows, 3, dtype=torch.float32)  # each row's maximum, log-sum and entropy
-        _launch_per_row(kernels.summarize, self.rows, vocabulary, self.logits, self.stats, *self.scalars)
+        blocks = ceil_div(vocabulary, SUMMARY_BLOCK)
+        block_stats = self.stats.new_empty(self.rows, 3, blocks)
+        kernels.summarize_blocks[(self.rows, blocks)](
+            self.logits, block_stats, *self.scalars, BLOCK=SUMMARY_BLOCK, enable_fp_fusion=False
+        )
+        kernels.summarize[(self.rows,)](block_stats, self.stats, BLOCKS=blocks, num_warps=1, enable_fp_fusion=False)
 
     def all_log_probs(self) -> Tensor:
         """Returns every log-prob as [rows, vocabulary], without a gradient."""

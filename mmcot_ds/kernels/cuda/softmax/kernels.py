@@ -15,6 +15,8 @@ import triton.language as tl
 from mmcot_ds.kernels.sampling import UNIT_MASS
 
 _UNIT_MASS = tl.constexpr(UNIT_MASS)
+# This stands for the maximum of a block without a finite logit. Unlike -inf, it can be subtracted from itself.
+_LOWEST = tl.constexpr(-1e38)
 
 
 @triton.jit
@@ -44,31 +46,51 @@ def _log_probs(
 
 
 @triton.jit
-def summarize(
-    logits: tl.tensor, stats: tl.tensor, width: int, vocabulary: int, inv_temperature: float, BLOCK: tl.constexpr
+def summarize_blocks(
+    logits: tl.tensor,
+    block_stats: tl.tensor,  # [rows, 3, blocks]
+    width: int,
+    vocabulary: int,
+    inv_temperature: float,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Each program writes the statistics of one row, in one pass for the maximum and a second pass for the sums.
+    """Each program writes three numbers for BLOCK logits of one row.
 
-    BLOCK follows from the vocabulary, so the order of summation does not depend on the number of rows.
+    They are the largest scaled logit, and with the logits shifted by that, the sums of exp(shifted) and of
+    exp(shifted) * shifted. The last one is for the entropy.
     """
     row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, BLOCK)
-    lane_max = tl.full((BLOCK,), float("-inf"), tl.float32)
-    for start in range(0, vocabulary, BLOCK):
-        lane_max = tl.maximum(lane_max, _scaled_logits(logits, row, start + lanes, width, vocabulary, inv_temperature))
-    row_max = tl.max(lane_max)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    scaled = _scaled_logits(logits, row, columns, width, vocabulary, inv_temperature)
+    block_max = tl.maximum(tl.max(scaled), _LOWEST)
+    shifted = scaled - block_max
+    weights = tl.exp(shifted)
+    blocks = tl.num_programs(1)
+    own_stats = block_stats + row * 3 * blocks + tl.program_id(1)
+    tl.store(own_stats, block_max)
+    tl.store(own_stats + blocks, tl.sum(weights))
+    tl.store(own_stats + 2 * blocks, tl.sum(weights * tl.where(weights > 0, shifted, 0.0)))
 
-    lane_sums = tl.zeros((BLOCK,), tl.float32)
-    lane_moments = tl.zeros((BLOCK,), tl.float32)  # sums of exp(shifted) * shifted, for the entropy
-    for start in range(0, vocabulary, BLOCK):
-        shifted = _scaled_logits(logits, row, start + lanes, width, vocabulary, inv_temperature) - row_max
-        weights = tl.exp(shifted)
-        lane_sums += weights
-        lane_moments += weights * tl.where(weights > 0, shifted, 0.0)
-    row_sum = tl.sum(lane_sums)
+
+@triton.jit
+def summarize(block_stats: tl.tensor, stats: tl.tensor, BLOCKS: tl.constexpr) -> None:
+    """Each program writes the statistics of one row, from those of its blocks.
+
+    The blocks follow from the vocabulary, so the order of summation does not depend on the number of rows.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    block_ids = tl.arange(0, triton.next_power_of_2(BLOCKS))
+    own_stats = block_stats + row * 3 * BLOCKS + block_ids
+    maxima = tl.load(own_stats, block_ids < BLOCKS, _LOWEST)
+    row_max = tl.max(maxima)
+    shifts = maxima - row_max
+    factors = tl.exp(shifts)
+    sums = tl.load(own_stats + BLOCKS, block_ids < BLOCKS, 0.0) * factors
+    moments = tl.load(own_stats + 2 * BLOCKS, block_ids < BLOCKS, 0.0) * factors + sums * shifts
+    row_sum = tl.sum(sums)
     tl.store(stats + row * 3, row_max)
     tl.store(stats + row * 3 + 1, tl.log(row_sum))
-    tl.store(stats + row * 3 + 2, tl.log(row_sum) - tl.sum(lane_moments) / row_sum)
+    tl.store(stats + row * 3 + 2, tl.log(row_sum) - tl.sum(moments) / row_sum)
 
 
 @triton.jit
