@@ -35,9 +35,9 @@ from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.parallel.expert_steps import ExpertSteps
 from mmcot_ds.parallel.ordered import OrderedSum
 from mmcot_ds.parallel.shard_invariant import flat_local_view
+from mmcot_ds.parallel.spare_memory import SpareMemory
 
 _NORM_CHUNK = 1 << 24  # elements converted to float64 at a time
-_SPARE_SHARE_OF_GPU = 1 / 4  # Weights stay gathered only while this much is free, because later batches may be longer.
 
 
 class Fsdp2Backend(Backend):
@@ -52,6 +52,7 @@ class Fsdp2Backend(Backend):
         mesh = DeviceMesh.from_group(dist.group.WORLD, context.device.type)
         self._ordered_sum = OrderedSum(policy, context) if config.ordered_sum else None
         self._expert_steps = ExpertSteps(policy, config)
+        self._spare_memory = SpareMemory(policy, context)
         names_by_unit = self._shard_units(masters, mesh)
         self._sharded_modules: list[Any] = list(names_by_unit)
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
@@ -119,7 +120,7 @@ class Fsdp2Backend(Backend):
             self._assign_gradients(self._ordered_sum.gradients)
             self._step_optimizer(norm, lr, uses)
             self._ordered_sum.clear()
-        self._keep_gathered(self._has_memory_to_keep_gathered())
+        self._keep_gathered(self._spare_memory.suffices(self._keeps_gathered))
         return norm
 
     def _keep_gathered(self, keeps: bool) -> None:
@@ -128,20 +129,6 @@ class Fsdp2Backend(Backend):
             # The last one is the root, which FSDP2 always keeps from its forward to its backward pass.
             for unit in self._sharded_modules[:-1]:
                 unit.set_reshard_after_forward(not keeps, recurse=False)
-
-    def _has_memory_to_keep_gathered(self) -> bool:
-        """Returns the same answer on every rank. Torch's allocator holds on to its peak, so that counts as in use."""
-        device = self._context.device
-        if device.type != "cuda":
-            return False
-        free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-        if not self._keeps_gathered:
-            # A single rank's running sum of gradients lies beside the memory that is cached for the reduced ones.
-            bytes_per_weight = self._policy.dtype.itemsize + (4 if self._context.world_size == 1 else 0)
-            free_bytes -= bytes_per_weight * sum(parameter.numel() for parameter in self._parameters.values())
-        free_share = torch.tensor(free_bytes / total_bytes, device=device)
-        dist.all_reduce(free_share, dist.ReduceOp.MIN)
-        return free_share.item() >= _SPARE_SHARE_OF_GPU
 
     def _clip_reduced_gradients(self) -> float:
         """Clips the gradients that FSDP2 reduced, and returns their norm over all ranks before clipping."""

@@ -8,13 +8,13 @@ from helpers import metrics_of, run_training, same_bytes, saved
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
 from mmcot_ds import train
-from mmcot_ds.parallel.fsdp2 import Fsdp2Backend
+from mmcot_ds.parallel.spare_memory import SpareMemory
 
 
 def train_with_spare_memory(answers, config):
     """Gives the answers in turn, after each step, and prints a line whenever FSDP2 frees a gathered unit."""
     remaining = cycle(answers)
-    Fsdp2Backend._has_memory_to_keep_gathered = lambda self: next(remaining)
+    SpareMemory.suffices = lambda self, is_taken: next(remaining)
     free = FSDPParamGroup._to_sharded
 
     def free_aloud(group):
