@@ -37,7 +37,7 @@ from mmcot_ds.parallel.ordered import OrderedSum
 from mmcot_ds.parallel.shard_invariant import flat_local_view
 from mmcot_ds.parallel.spare_memory import SpareMemory
 
-_NORM_CHUNK = 1 << 24  # elements converted to float64 at a time
+_NORM_CHUNK = 1 << 24  # elements that a CPU converts to float64 at a time
 
 
 class Fsdp2Backend(Backend):
@@ -133,8 +133,8 @@ class Fsdp2Backend(Backend):
     def _clip_reduced_gradients(self) -> float:
         """Clips the gradients that FSDP2 reduced, and returns their norm over all ranks before clipping."""
         gradients = [parameter.grad.to_local() for parameter in self._parameters.values()]
-        chunks = (chunk for gradient in gradients for chunk in gradient.flatten().split(_NORM_CHUNK))
-        chunk_norms = torch.stack([torch.linalg.vector_norm(chunk, dtype=torch.float64) for chunk in chunks])
+        chunks = [chunk for gradient in gradients for chunk in gradient.flatten().split(_NORM_CHUNK)]
+        chunk_norms = torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float64))
         sum_of_squares = chunk_norms.square().sum()
         dist.all_reduce(sum_of_squares)
         norm = math.sqrt(sum_of_squares.item())
