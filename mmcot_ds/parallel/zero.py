@@ -285,6 +285,8 @@ def _import_deepspeed(context: ProcessContext) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
+    # DeepSpeed would open a profiler range around each of the calls that it makes for every parameter.
+    deepspeed.utils.nvtx.enable_nvtx = False
     # DeepSpeed calls collectives by names that torch 2.13 deprecates, and the user can do nothing about that.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # On a CPU, DeepSpeed would spend minutes compiling a shared-memory all-reduce, and would fail without a compiler.

@@ -188,6 +188,8 @@ def resolve_ds_config(
     resolved["zero_force_ds_cpu_optimizer"] = False
     # The backend clips the gradient itself. DeepSpeed would clip it to 1 if this key were left out.
     resolved["gradient_clipping"] = 0.0
+    # This timer would wait for the GPU before every forward pass.
+    resolved["timers.throughput.enabled"] = False
     return _nest(resolved)
 
 
