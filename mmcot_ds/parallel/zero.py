@@ -9,7 +9,6 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,6 +32,8 @@ from mmcot_ds.parallel.context import ProcessContext
 from mmcot_ds.parallel.expert_steps import ExpertSteps
 from mmcot_ds.parallel.ordered import OrderedSum
 from mmcot_ds.parallel.shard_invariant import ShardInvariantAdamW
+from mmcot_ds.parallel.spare_memory import SpareMemory
+from mmcot_ds.parallel.zero_gathered import GatheredSteps, may_keep_gathered
 
 
 class _ShardLocation(NamedTuple):
@@ -69,6 +70,8 @@ class ZeroBackend(Backend):
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         # The shapes are recorded now, because stage 3 empties the parameters.
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        self._spare_memory = SpareMemory(policy, context)
+        self._may_keep_gathered = may_keep_gathered(ds_config, sum(map(math.prod, self._shapes.values())))
 
         # `step` passes these to the optimizer's hooks, which run inside DeepSpeed's step.
         self._uses: Uses = frozenset()
@@ -89,6 +92,8 @@ class ZeroBackend(Backend):
             _mark_leaf_modules(deepspeed, policy)
         self._ordered_sum = self._create_ordered_sum(policy) if config.ordered_sum else None
         self._engine, *_ = deepspeed.initialize(model=policy, optimizer=self._optimizer, config=ds_config)
+        reduces_once = context.world_size == 1 and not config.ordered_sum
+        self._gathered_steps = GatheredSteps(self._engine, ds_config, reduces_once)
         self._load_exact_masters(masters)
         # The shards are located now, because during a step DeepSpeed shows the optimizer only one group at a time.
         self._expert_shards = [
@@ -142,12 +147,13 @@ class ZeroBackend(Backend):
 
     def forward(self, *inputs: Any, last: bool) -> tuple[Tensor, ...]:
         self._engine.set_gradient_accumulation_boundary(last)
+        self._gathered_steps.before_forward(last)
         # The call must go through the engine: in bfloat16, stage 1 clears its gradients from a hook on the engine's
         # output, and gives silently wrong gradients without that hook.
         return self._engine(*inputs)
 
     def backward(self, loss: Tensor, remaining: int) -> None:
-        with self._ordered_sum.backward_pass(remaining) if self._ordered_sum else nullcontext():
+        with self._ordered_sum.backward_pass(remaining) if self._ordered_sum else self._gathered_steps.backward_pass():
             self._engine.backward(loss, scale_wrt_gas=False)
 
     def step(self, lr: float, uses: Uses) -> float:
@@ -156,11 +162,14 @@ class ZeroBackend(Backend):
         set_lr(self._optimizer, lr)
         if self._ordered_sum is None:
             self._engine.step()
-            return self._reduced_norm() if self._engine.was_step_applied() else math.inf
-        self._ordered_norm = self._ordered_sum.clip(self._config.max_grad_norm)
-        self._engine.step()
-        self._ordered_sum.clear()
-        return self._ordered_norm
+            norm = self._reduced_norm() if self._engine.was_step_applied() else math.inf
+        else:
+            norm = self._ordered_norm = self._ordered_sum.clip(self._config.max_grad_norm)
+            self._engine.step()
+            self._ordered_sum.clear()
+        if self._may_keep_gathered:
+            self._gathered_steps.switch(self._spare_memory.suffices(self._gathered_steps.is_on))
+        return norm
 
     def _reduced_norm(self) -> float:
         """Returns the norm of the gradient that DeepSpeed reduced, scaled to that of the sum over ranks."""
