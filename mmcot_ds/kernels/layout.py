@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mmcot_ds.kernels.memory import upload
+
 
 class AttentionOptions(NamedTuple):
     """What one layer's attention does differently from another's, on the same layout.
@@ -65,10 +67,10 @@ class AttentionLayout:
         lengths = [len(table) for table in tables]
         positions = [torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True)]
         return cls(
-            query_starts=torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device),
-            table_starts=torch.tensor([0, *accumulate(lengths[:-1])], dtype=torch.int32, device=device),
-            tables=torch.cat(list(tables)).to(device, torch.int32),
-            last_visible=(torch.cat(positions) + ahead).to(device, torch.int32),
+            query_starts=upload(torch.tensor([0, *accumulate(queries)]), device, torch.int32),
+            table_starts=upload(torch.tensor([0, *accumulate(lengths[:-1])]), device, torch.int32),
+            tables=upload(torch.cat(list(tables)), device, torch.int32),
+            last_visible=upload(torch.cat(positions) + ahead, device, torch.int32),
             max_queries=max(queries),
             max_keys=max(lengths),
             derived={},
@@ -78,12 +80,12 @@ class AttentionLayout:
     def full(cls, lengths: Sequence[int], device: torch.device) -> "AttentionLayout":
         """Returns the layout of consecutive sequences, in each of which every query attends to every key."""
         counts = torch.tensor(lengths)
-        query_starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+        query_starts = upload(torch.tensor([0, *accumulate(lengths)]), device, torch.int32)
         return cls(
             query_starts=query_starts,
             table_starts=query_starts[:-1],
             tables=torch.arange(sum(lengths), dtype=torch.int32, device=device),
-            last_visible=(counts - 1).repeat_interleave(counts).to(device, torch.int32),
+            last_visible=upload((counts - 1).repeat_interleave(counts), device, torch.int32),
             max_queries=max(lengths),
             max_keys=max(lengths),
             derived={},

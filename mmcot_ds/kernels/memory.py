@@ -1,7 +1,16 @@
-"""Gives tensors the memory layout that the kernels rely on."""
+"""Puts tensors on the device, and gives them the memory layout that the kernels rely on."""
 
 import torch
 from torch import Tensor
+
+
+def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Copies a tensor from the host to the device, without waiting for the work that is queued there as `to` would.
+
+    The host can then prepare a forward pass while the GPU is still busy with the one before it.
+    """
+    tensor = tensor.to(dtype or tensor.dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -126,6 +126,8 @@ class ProbeBuilder:
 
         decode_steps = [slice(position, position + 1) for position in (0, 37, 63, 64, length // 2)]
         decode_steps.append(slice(length - 3, length))
+        if self.fuses:  # A GPU reads a shared prompt only once if the batch is this large.
+            decode_steps.append(slice(length - 200, length))
 
         def attend(part: slice) -> Tensor:
             layout = self._decode_layout(part) if part in decode_steps else self._prefill_layout(part)

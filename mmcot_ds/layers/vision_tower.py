@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from mmcot_ds.kernels.memory import aligned
+from mmcot_ds.kernels.memory import aligned, upload
 from mmcot_ds.kernels.third_party import deterministic_library_kernels
 from mmcot_ds.layers import decoder
 from mmcot_ds.layers.vision_attention import install_attention
@@ -59,18 +59,18 @@ class VisionTower:
 
     def _frozen_features(self, images: Sequence[InputImage], device: torch.device) -> Tensor:
         """The rollout, training and a teacher that shares the tower all ask for the same images, so they are cached."""
-        features = {image.key: self._cache[image.key].to(device) for image in images if image.key in self._cache}
+        features = {image.key: upload(self._cache[image.key], device) for image in images if image.key in self._cache}
         new_images = {image.key: image for image in images if image.key not in features}
         for key, patches in zip(new_images, _prepared(list(new_images.values())), strict=True):
             features[key] = self._compute(patches, device)
-        for key in new_images:  # This waits for the device, so it comes after all images have been started.
-            self._cache[key] = features[key].cpu()
+            # Only the device reads the features again, so the host need not wait for the copy.
+            self._cache[key] = features[key].to("cpu", non_blocking=True)
         return torch.cat([features[image.key] for image in images])
 
     def _compute(self, patches: Sequence[Patches], device: torch.device) -> Tensor:
-        x = torch.cat([part.values for part in patches]).to(device, self._dtype)
+        x = upload(torch.cat([part.values for part in patches]), device, self._dtype)
         lengths = [len(part.values) for part in patches]
-        grids = [None if part.grid is None else part.grid.to(device) for part in patches]
+        grids = [None if part.grid is None else upload(part.grid, device) for part in patches]
         for module, stage in self._stages:
             # A frozen tower runs only on ranks that have new images, so it must bypass the backends' hooks.
             forward = module if module in self.units else module.forward

@@ -10,6 +10,7 @@ from torch import Tensor
 from mmcot_ds.config.objectives import OpdConfig
 from mmcot_ds.core.trajectory import TextBlock, Trajectory
 from mmcot_ds.kernels.distribution import Distribution, softmax
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.kernels.vocabulary import LogitReducer
 from mmcot_ds.media.actions import Actions, ScoringSettings, TeacherOutput
 from mmcot_ds.media.sequence_format import SequenceFormat
@@ -45,7 +46,7 @@ class CategoricalActions(Actions):
         Those are the distillation loss, the divergence and the teacher's log-prob.
         """
         factors = self.chosen.shape[1]
-        teacher_features = None if teacher is None else teacher.features.to(self.chosen.device)
+        teacher_features = None if teacher is None else upload(teacher.features, self.chosen.device)
 
         def reduce(logits: Tensor, rows: slice) -> Tensor:
             student = self.distribution(logits, rows, self.temperature)
@@ -96,7 +97,7 @@ def text_actions(
     flags = [
         flag for trajectory in trajectories for flag in sequence_format.may_open_image(trajectory, settings.rollout)
     ]
-    may_open_image = torch.tensor(flags or [False], device=device)
+    may_open_image = upload(torch.tensor(flags or [False]), device)
 
     def distribution(logits: Tensor, rows: slice, temperature: float) -> Distribution:
         allowed = sequence_format.mask(logits, may_open_image[rows][: len(logits)])
@@ -104,8 +105,8 @@ def text_actions(
 
     return CategoricalActions(
         lengths=[trajectory.actions["text"] for trajectory in trajectories],
-        chosen=torch.cat([block.token_ids for block in blocks])[:, None].to(device),
-        old_log_probs=torch.cat([block.old_log_probs for block in blocks])[:, None].to(device),
+        chosen=upload(torch.cat([block.token_ids for block in blocks])[:, None], device),
+        old_log_probs=upload(torch.cat([block.old_log_probs for block in blocks])[:, None], device),
         temperature=settings.rollout.temperature,
         opd=settings.opd,
         trains_entropy=bool(settings.grpo.entropy_weight or settings.grpo.loss or settings.opd.loss),

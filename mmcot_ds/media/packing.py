@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mmcot_ds.core.trajectory import Trajectory
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers.batch import TOKEN, TokenBatch
 from mmcot_ds.layers.visual_inputs import InputImage, Latents, VisualInput
 from mmcot_ds.media.observations import including, lay_out_response, stored_images
@@ -36,11 +37,11 @@ def token_batch(spans: Sequence[Span], sequence_format: SequenceFormat, device: 
     visual_inputs = [visual for span in spans for visual in span.visual_inputs]
     images = [visual for visual in visual_inputs if isinstance(visual, InputImage)]
     latents = [visual for visual in visual_inputs if isinstance(visual, Latents)]
-    image_rows = sequence_format.filled_by_tower(rows).nonzero()[:, 0].to(device) if images else None
+    image_rows = upload(sequence_format.filled_by_tower(rows).nonzero()[:, 0], device) if images else None
     tables = [span.table for span in spans]
     lengths = [len(span.rows) for span in spans]
     layout = AttentionLayout.causal(tables, lengths, device, sequence_format.lookahead(rows))
-    return TokenBatch(rows.to(device), layout, images, image_rows, latents)
+    return TokenBatch(upload(rows, device), layout, images, image_rows, latents)
 
 
 class Packer:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmcot_ds.core.randomness import Address, uniforms
 from mmcot_ds.core.trajectory import Block, TextBlock, Trajectory
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers.batch import Queries
 from mmcot_ds.layers.visual_inputs import InputImage
 from mmcot_ds.media.actions import PackedBatch, ScoringSettings
@@ -41,7 +42,7 @@ class TextOnly(Medium):
 
     def pack(self, trajectories: Sequence[Trajectory], settings: ScoringSettings, device: torch.device) -> PackedBatch:
         tokens, tables = pack_sequences(trajectories, self.format, device)
-        rows = text_rows(trajectories, tables).to(device)
+        rows = upload(text_rows(trajectories, tables), device)
         actions = text_actions(trajectories, self.format, settings, device)
         return PackedBatch(tokens, Queries(rows, rows[:0]), {"text": actions})
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmcot_ds.kernels.memory import upload
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -47,14 +49,14 @@ class Scores:
     def per_action(self, values: Sequence[float]) -> Tensor:
         """Repeats each trajectory's value for each of its actions."""
         by_trajectory = torch.tensor(values, dtype=self.entropies.dtype)
-        return by_trajectory.repeat_interleave(torch.tensor(self.lengths)).to(self.entropies.device)
+        return upload(by_trajectory.repeat_interleave(torch.tensor(self.lengths)), self.entropies.device)
 
     def select(self, wanted: Sequence[bool]) -> "Scores":
         """Returns the scores of the wanted trajectories."""
         if all(wanted):
             return self
         rows = torch.tensor(wanted).repeat_interleave(torch.tensor(self.lengths)).nonzero()[:, 0]
-        rows = rows.to(self.entropies.device)
+        rows = upload(rows, self.entropies.device)
         columns: dict[str, Any] = {name: value[rows] for name, value in vars(self).items() if isinstance(value, Tensor)}
         lengths = [length for length, is_wanted in zip(self.lengths, wanted, strict=True) if is_wanted]
         return replace(self, lengths=lengths, **columns)

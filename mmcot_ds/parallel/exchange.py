@@ -16,5 +16,8 @@ def send(
         rank = destination(trajectory)
         if rank is not None:
             outgoing[rank].append(trajectory)
-    incoming = context.exchange([serialize(part) for part in outgoing])
-    return [trajectory for part in incoming for trajectory in deserialize(part)]
+    staying = outgoing[context.rank]
+    outgoing[context.rank] = []
+    incoming = [deserialize(message) for message in context.exchange([serialize(part) for part in outgoing])]
+    incoming[context.rank] = staying
+    return [trajectory for part in incoming for trajectory in part]

@@ -58,6 +58,7 @@ class Fsdp2Backend(Backend):
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
         self._keeps_gathered = False  # The first step shows how much memory is free.
+        self._settled_shards: list[Shard] = []  # FSDP2 may move a shard until its first forward pass.
         if self._ordered_sum is not None:
             for unit, names in names_by_unit.items():
                 self._watch_gathered_parameters(unit, names, self._ordered_sum)
@@ -120,6 +121,7 @@ class Fsdp2Backend(Backend):
             self._assign_gradients(self._ordered_sum.gradients)
             self._step_optimizer(norm, lr, uses)
             self._ordered_sum.clear()
+        self._settled_shards = self.shards()
         self._keep_gathered(self._spare_memory.suffices(self._keeps_gathered))
         return norm
 
@@ -167,7 +169,7 @@ class Fsdp2Backend(Backend):
 
     @torch.no_grad()
     def shards(self) -> list[Shard]:
-        return [self._shard_of(name, parameter) for name, parameter in self._parameters.items()]
+        return self._settled_shards or [self._shard_of(name, parameter) for name, parameter in self._parameters.items()]
 
     def _shard_of(self, name: str, parameter: Any) -> Shard:
         state: dict[str, Any] = adam_state(self._optimizer, parameter)

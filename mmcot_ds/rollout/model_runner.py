@@ -11,6 +11,7 @@ from torch import Tensor
 from mmcot_ds.config.rollout import RolloutConfig
 from mmcot_ds.kernels.distribution import Distribution, softmax
 from mmcot_ds.kernels.layout import AttentionLayout
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers.batch import CODES, PLACE, TOKEN, CacheAccess, Queries, TokenBatch
 from mmcot_ds.layers.visual_inputs import VisualInput
 from mmcot_ds.media.packing import Span, token_batch
@@ -111,7 +112,7 @@ class ModelRunner:
                 for branch, own_keys in zip(chunk, scratch.key_rows(None, sum(lengths)).split(lengths), strict=True)
             ]
             in_image = [span.rows[:, PLACE] >= 0 for span in spans]
-            rows = torch.cat(in_image).nonzero()[:, 0].to(self.device)
+            rows = upload(torch.cat(in_image).nonzero()[:, 0], self.device)
             features = self._policy.features(self._batch(spans), Queries(rows[:0], rows))["image"]
             outputs += self._policy.heads()["image"](features).split([int(mask.sum()) for mask in in_image])
         return outputs
@@ -125,13 +126,13 @@ class ModelRunner:
         batch = token_batch(spans_by_window[first_window], self._format, self.device)
         layouts = {first_window: batch.layout}
         for window in other_windows:
-            tables = torch.cat([span.tables[window] for span in spans]).to(self.device, torch.int32)
+            tables = upload(torch.cat([span.tables[window] for span in spans]), self.device, torch.int32)
             layouts[window] = replace(batch.layout, tables=tables, derived={})
         key_rows = {
-            window: torch.cat([span.own_keys for span in window_spans]).to(self.device)
+            window: upload(torch.cat([span.own_keys for span in window_spans]), self.device)
             for window, window_spans in spans_by_window.items()
         }
-        state_slots = torch.tensor([span.state_slot for span in spans], dtype=torch.int32, device=self.device)
+        state_slots = upload(torch.tensor([span.state_slot for span in spans]), self.device, torch.int32)
         return replace(batch, cache=CacheAccess(self.cache, layouts, key_rows, state_slots))
 
     def padded_size(self, tokens: int) -> int:

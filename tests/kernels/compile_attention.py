@@ -11,7 +11,7 @@ import triton
 from compile_layer import H100, TRITON_RUN, H100Driver, empty
 
 from mmcot_ds.kernels import cuda, ops
-from mmcot_ds.kernels.cuda.flash import segmented, tiling
+from mmcot_ds.kernels.cuda.flash import forward, segmented, tiling
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 
 
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100Driver())
     triton.JITFunction.run = compile_only
     ops.kernels_for = lambda x: cuda
-    tiling.limits = segmented.limits = lambda device: H100
+    forward.limits = tiling.limits = segmented.limits = lambda device: H100
     options = AttentionOptions(window=2000, causal=True, soft_cap=50.0)
     k = empty(3000, 2, 256).requires_grad_()
     for queries in (1, 100):

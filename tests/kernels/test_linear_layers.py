@@ -11,11 +11,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, same_bytes
+from helpers import ROOT, relative_error, same_bytes
 
 from mmcot_ds.kernels import ops, self_test
 from mmcot_ds.kernels.linear import Linear
-from tests.kernels.checks import check_against, skip_without_tma
+from tests.kernels.checks import TOLERANCE, check_against, skip_without_tma
 
 H100_SHARED_BYTES = 232448
 
@@ -169,6 +169,63 @@ def test_large_products(noise, monkeypatch, bias, rank):
             assert same_bytes(case.fused(*case.tensors), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "is_large"), [(0, False), (3, False), (3, True)])
+def test_an_inner_dimension_in_parts(noise, monkeypatch, rank, is_large):
+    """The parts have 256, 256 and 88 terms."""
+    skip_without_tma(noise(1))
+    for module in ("linear", "parts", "large"):
+        monkeypatch.setattr(f"mmcot_ds.kernels.cuda.gemm.{module}.part_length", lambda x: 256 * (x.shape[1] > 256))
+    *_, mlp = fused_cases(noise, 19, ranks=[rank] * 3, mlp_width=600)
+    if is_large:
+        take_large_products(monkeypatch, noise(1))
+    check_against(mlp.fused, partial(mlp.composed, project_with_merged_adapter, plain_swiglu), *mlp.tensors)
+
+
+@pytest.mark.parametrize("rank", [0, 32])
+@pytest.mark.parametrize("width", [8960, 14336])  # The second one ends where a part does.
+def test_a_row_of_a_long_product_has_the_same_bits_in_any_batch(noise, width, rank):
+    if not noise(1).is_cuda:
+        pytest.skip("only for kernels on a GPU")
+    x, residual = noise(1500, width) / 64, noise(1500, 1536)
+    layer = Linear(noise(1536, width), noise(1536))
+    if rank:
+        layer = layer._replace(a=noise(rank, width), b=noise(1536, rank), scale=0.3)
+    whole = ops.project(x, layer, residual)
+    exact = residual + project_with_merged_adapter(x.double(), layer.to(torch.float64))
+    assert relative_error(whole, exact) < TOLERANCE[x.dtype]
+    for rows in (1, 16, 30, 64, 100, 256, 900):
+        assert same_bytes(ops.project(x[:rows], layer, residual[:rows]), whole[:rows])
+
+
+def test_kernels_that_overlap_give_the_bits_of_kernels_that_take_turns(noise):
+    """In a CUDA graph, a layer's product starts before its adapter's has finished, and reuses memory at once."""
+    if not noise(1).is_cuda:
+        pytest.skip("only for kernels on a GPU")
+    sizes = [(8960, 1536), (8960, 1536), (1536, 8960)]
+    layers = [Linear(noise(n, k) / k**0.5, a=noise(32, k) / k**0.5, b=noise(n, 32) / 8) for n, k in sizes]
+    x = noise(16, 1536)
+
+    @torch.no_grad()
+    def run(after_each_step):
+        hidden = x
+        for _ in range(20):
+            normed = ops.rms_norm(hidden, None, 1e-6)
+            after_each_step()
+            hidden = ops.add_mlp(hidden, normed, *layers)
+            after_each_step()
+        return hidden
+
+    run(torch.cuda.synchronize)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        overlapped = run(lambda: None)
+    for _ in range(20):
+        x.copy_(noise(16, 1536))
+        graph.replay()
+        assert same_bytes(overlapped, run(torch.cuda.synchronize))
+
+
 @pytest.mark.ranks
 def test_the_compiler_prefetches_both_operands_of_every_matmul(monkeypatch):
     """If Triton cannot prove an operand aligned, it loads it element by element, with no stages in shared memory."""
@@ -177,7 +234,8 @@ def test_the_compiler_prefetches_both_operands_of_every_matmul(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     printed = subprocess.check_output([sys.executable, ROOT / "tests" / "kernels" / "compile_layer.py"], timeout=200)
     kernels = [json.loads(line) for line in printed.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == {"_matmul", "_matmul_several", "_matmul_gated", "_matmul_large"}
+    expected = {"_matmul", "_matmul_several", "_matmul_gated", "_matmul_large", "_multiply_parts", "_add_parts"}
+    assert {kernel["name"] for kernel in kernels} == expected
     assert [kernel for kernel in kernels if not kernel["staged"] <= kernel["shared"] <= H100_SHARED_BYTES] == []
 
 

@@ -57,6 +57,16 @@ def test_a_distribution_agrees_with_its_table_of_log_probs(noise, width, vocabul
     assert same_bytes(p.pick(chosen), Table(p.log_probs).pick(chosen))
 
 
+@pytest.mark.parametrize("lowest", [MASKED, -torch.inf])
+def test_thousands_of_impossible_tokens_in_a_row_change_nothing(noise, lowest):
+    """A GPU normalises a row in blocks, and the first block here has no possible token."""
+    logits = noise(2, 5000)
+    logits[:, :4200] = lowest
+    chosen = torch.tensor([4200, 4999], device=logits.device)
+    expected = plain_log_softmax(logits.double(), 5000)[range(2), chosen]
+    assert relative_error(softmax(logits, 5000, TEMPERATURE).pick(chosen), expected) < 3e-6
+
+
 def test_a_draw_is_where_the_distribution_function_passes_the_noise(noise):
     logits = noise(12, 4200)
     for masked in (slice(0, 2), slice(2040, 2050), slice(4094, 4096)):

@@ -17,6 +17,7 @@ WORKLOAD_NAMES = (
     "opd",
     "lora",
     "lora-7b",
+    "32k",
     "pictures",
     "moe",
     "hybrid",

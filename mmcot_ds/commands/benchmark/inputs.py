@@ -34,6 +34,7 @@ class WorkloadSpec:
     new_tokens: int
     teacher: str | None = None  # a key of SHAPES for OPD, or None for GRPO
     lora_rank: int = 0  # of the adapter on each of a layer's seven projections
+    activation_checkpointing: bool = False  # on our side
     repeats: int = 3  # timed updates, which follow one warm-up update
     rows: int = 0  # in the data file, if that is more than the updates need
     picture_side: int = 0  # in pixels, of the square picture that each prompt has besides its text

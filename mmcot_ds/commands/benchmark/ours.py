@@ -45,6 +45,7 @@ def job_config(spec: WorkloadSpec, changes: Mapping[str, Any]) -> Config:
         "model.path": str(spec.model_path),
         "model.dtype": spec.dtype,
         "model.lora.rank": spec.lora_rank,
+        "model.activation_checkpointing": spec.activation_checkpointing,
         "data.train": str(spec.data),
         "data.cache_root": str(spec.folder / "cache"),
         "rollout.prompts": spec.prompts,

@@ -51,6 +51,10 @@ _CPU = replace(_GPU, model="135M", device="cpu", dtype="float32", prompts=2, pro
 # TRL's micro-batches have about 8,192 tokens, as ours do, or fewer where an 80 GB card would not hold that many.
 _LONG = replace(_GPU, prompts=4, new_tokens=4096, repeats=1, peer_micro_batch=2)
 _LORA_7B = replace(_GPU, model="7B", lora_rank=32, peer_micro_batch=8)
+# Each of the two trajectories has 32,768 tokens, and so gets a micro-batch to itself.
+_32K = replace(
+    _LORA_7B, prompts=1, samples=2, prompt_tokens=32_256, new_tokens=512, activation_checkpointing=True, repeats=1
+)
 _PICTURES = replace(
     _GPU,
     model="VL-3B",
@@ -86,6 +90,7 @@ WORKLOADS = {
     "opd": Workload(updates, replace(_GPU, teacher="7B"), _UPDATE_SIDES),
     "lora": Workload(updates, replace(_GPU, lora_rank=32), _UPDATE_SIDES),
     "lora-7b": Workload(updates, _LORA_7B, _UPDATE_SIDES),
+    "32k": Workload(updates, _32K, ("ours", "ours_zero3")),
     "pictures": Workload(updates, _PICTURES, _UPDATE_SIDES),
     "moe": Workload(updates, replace(_GPU, model="30B-A3B-4-layers"), _UPDATE_SIDES),
     "hybrid": Workload(updates, replace(_GPU, model="hybrid-2B", peer_micro_batch=8), _UPDATE_SIDES),

@@ -10,6 +10,7 @@ from torch import Tensor
 from mmcot_ds.core.randomness import Address
 from mmcot_ds.core.trajectory import Block, ImageBlock, TextBlock, Trajectory
 from mmcot_ds.kernels.distribution import Distribution, softmax
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers.batch import Queries
 from mmcot_ds.layers.visual_inputs import InputImage
 from mmcot_ds.media.actions import Actions, PackedBatch, ScoringSettings
@@ -55,11 +56,11 @@ class CodeMedium(Medium):
             with_images = [trajectory for trajectory in trajectories if trajectory.images]
             sequences += [trajectory.after(self.format.unconditional(trajectory.prompt)) for trajectory in with_images]
         tokens, tables = pack_sequences(sequences, self.format, device)
-        text = text_rows(trajectories, tables[: len(trajectories)]).to(device)
+        text = upload(text_rows(trajectories, tables[: len(trajectories)]), device)
         pairs = zip(sequences, tables, strict=True)
         code_rows = [table[sequence.code_positions - 1] for sequence, table in pairs if sequence.images]
         # Without any image, the batch's first row stands in, so that the image head still runs on this rank.
-        image = torch.cat(code_rows or [torch.tensor([0])]).to(device)
+        image = upload(torch.cat(code_rows or [torch.tensor([0])]), device)
         if guidance == 1:
             queries = Queries(text, image)
         else:
@@ -83,8 +84,8 @@ class CodeMedium(Medium):
 
         return CategoricalActions(
             lengths=[trajectory.actions["image"] for trajectory in trajectories],
-            chosen=torch.cat([image.codes for image in images] or [dummy.long()]).to(device),
-            old_log_probs=torch.cat([image.old_factor_log_probs for image in images] or [dummy]).to(device),
+            chosen=upload(torch.cat([image.codes for image in images] or [dummy.long()]), device),
+            old_log_probs=upload(torch.cat([image.old_factor_log_probs for image in images] or [dummy]), device),
             temperature=settings.rollout.image_temperature,
             opd=settings.opd,
             clip_range=(settings.grpo.image_clip_low, settings.grpo.image_clip_high),

@@ -9,6 +9,7 @@ from torch import Tensor
 from mmcot_ds.config.bagel import FlowConfig
 from mmcot_ds.core.randomness import Address, normals
 from mmcot_ds.core.trajectory import FlowBlock
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers.visual_inputs import Latents
 from mmcot_ds.media.flow import steps
 from mmcot_ds.media.script import Branch, Denoise, ResponseRequest
@@ -40,7 +41,7 @@ def sample_path(
     # The window's address leaves out the sample. A group thus shares it, and its advantages compare like with like.
     window = steps.trained_window(config, (*request.address[:-1], number))
     schedule = steps.schedule(config, window)
-    x = normals(shape, *address, "start").to(request.device)
+    x = upload(normals(shape, *address, "start"), request.device)
     states = []
     log_probs = []
     for index, step in enumerate(schedule):
@@ -49,7 +50,7 @@ def sample_path(
             states.append(x)
         x = mean = step.mean(x, steps.guide(velocities, config))
         if step.noise:
-            x = mean + normals(x.shape, *address, index).to(request.device) * step.variance**0.5
+            x = mean + upload(normals(x.shape, *address, index), request.device) * step.variance**0.5
         if index in window:
             states.append(x)
             log_probs.append(step.log_prob(mean, x))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mmcot_ds.config.model import ModelConfig
 from mmcot_ds.kernels import ops
+from mmcot_ds.kernels.memory import upload
 from mmcot_ds.layers import decoder
 from mmcot_ds.layers.attention import Attention
 from mmcot_ds.layers.batch import PLACE, TOKEN, Queries, TokenBatch
@@ -198,7 +199,7 @@ class Bagel(Policy):
         first_linear, _, second_linear = self.time_embedder.mlp
         values = [latents.values(device) for latents in batch.latents]
         time_features = torch.stack([_time_features(latents.time) for latents in batch.latents])
-        hidden = first_linear(time_features.to(device, self.dtype))
+        hidden = first_linear(upload(time_features, device, self.dtype))
         times = second_linear(ops.swiglu(hidden, torch.ones_like(hidden)))  # This is SiLU, with batch-invariant bits.
         times = torch.cat([time.expand(len(latent), -1) for time, latent in zip(times, values, strict=True)])
         places = batch.rows[expert_order[len(expert_order) - len(times) :], PLACE]
