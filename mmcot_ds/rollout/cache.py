@@ -69,7 +69,7 @@ class PagedCache:
 
     @property
     def slots(self) -> int:
-        return len(self.tables[self.windows[0]]) - 1
+        return self.tables[self.windows[0]].shape[0] - 1
 
     @property
     def longest_sequence(self) -> int:

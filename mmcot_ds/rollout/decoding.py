@@ -5,9 +5,8 @@ the request is rewound: the results on their way are dropped, and the next step 
 """
 
 from array import array
-from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import islice
 
 import torch
 
@@ -17,13 +16,9 @@ from mmcot_ds.rollout.sequences import Sequences
 from mmcot_ds.rollout.speculation import Guesser
 from mmcot_ds.rollout.step_rows import LONGEST_RUN, StepRows
 
-
-class Run(NamedTuple):
-    """One sample's part of a decode step that has been started."""
-
-    rewinds: int  # how often the request had been rewound by then
-    first_result: int  # the place in the step's results of its first draw
-    guesses: Sequence[int]
+# One sample's part of a decode step that has been started: how often its request had been rewound by then, the place
+# of its first draw in the step's results, and its guesses. A NamedTuple would take several times as long to make.
+Run = tuple[int, int, Sequence[int]]
 
 
 class DecodeProgress:
@@ -36,67 +31,89 @@ class DecodeProgress:
         self._request = request
         self._guesser = guesser
         self._no_codes = (0,) * factors
-        self._inputs: deque[StepInput] = deque()  # taken from the request, from the first without a result on
+        self._inputs: list[StepInput] = []  # taken from the request, from the first without a result on
         self._rewinds = 0
+        self._last_token = PREVIOUS
         self._last_result: list[float] = []
         # Results are kept flat, because an object for each token would keep the garbage collector busy.
         self._results = array("d")
 
-    @property
     def can_step(self) -> bool:
-        return self._input(self.pending) is not None
+        """Returns whether the request has another input. It takes enough inputs from the request for a whole run."""
+        if len(self._inputs) < self.pending + LONGEST_RUN:
+            self._inputs += islice(self._request.inputs, LONGEST_RUN)
+        return len(self._inputs) > self.pending
 
     def guesses(self) -> Sequence[int]:
         """Returns the tokens that could be fed after the next input."""
         if self._guesser is None or self._sample.cached_rows < self._sample.history.length:
             return ()
-        guesses = self._guesser.guess(skip=self.pending, most=LONGEST_RUN - 1)
-        for count in range(len(guesses)):
-            step_input = self._input(self.pending + 1 + count)
-            if step_input is None or step_input.token != PREVIOUS:
-                return guesses[:count]
-        return guesses
+        guesses = self._guesser.guess(self.pending, LONGEST_RUN - 1)
+        if not guesses:
+            return ()
+        count = 0
+        for step_input in self._inputs[self.pending + 1 : self.pending + 1 + len(guesses)]:
+            if step_input.token != PREVIOUS:
+                break
+            count += 1
+        return guesses[:count]
 
     def feed_history(self, rows: StepRows, count: int, ends_run: bool) -> None:
         """Adds this many rows of the history that are not in the cache yet. Their draws mean nothing."""
         sample = self._sample
-        for remaining in reversed(range(count)):
-            token, place, codes = sample.history.tail_row(sample.cached_rows)
-            rows.add(sample, sample.cached_rows, StepInput(token, place=place, codes=codes), ends_run and not remaining)
-            sample.cached_rows += 1
+        tail_rows = map(sample.history.tail_row, range(sample.cached_rows, sample.cached_rows + count))
+        steps = [StepInput(token, place=place, codes=codes) for token, place, codes in tail_rows]
+        rows.add(sample, sample.cached_rows, [step.token for step in steps], steps, ends_run)
+        sample.cached_rows += count
 
     def feed_inputs(self, rows: StepRows, guesses: Sequence[int]) -> Run:
         """Adds the next input, and one more for each guess."""
-        run = Run(self._rewinds, rows.tokens, guesses)
-        index = self._sample.history.length + self.pending
-        first_input = self._inputs[self.pending]
-        if not self.pending:  # The device may hold a draw that was dropped, or another sample's.
-            first_input = self._resolved(first_input)
-        rows.add(self._sample, index, first_input, ends_run=not guesses)
-        for number, guess in enumerate(guesses, 1):
-            guessed_input = self._inputs[self.pending + number]._replace(token=guess)
-            rows.add(self._sample, index + number, guessed_input, ends_run=number == len(guesses))
+        run = self._rewinds, rows.tokens, guesses
+        pending = self.pending
         self.pending += 1 + len(guesses)
+        steps = self._inputs[pending : self.pending]
+        token = steps[0].token
+        if not pending:  # The device may hold a draw that was dropped, or another sample's.
+            token = self._last_token if token == PREVIOUS else token
+            if steps[0].codes:
+                steps[0] = steps[0]._replace(codes=self._resolved(steps[0].codes))
+        rows.add(self._sample, self._sample.history.length + pending, [token, *guesses], steps, ends_run=True)
         return run
 
     def take_results(self, run: Run, results: list[list[float]]) -> bool:
         """Keeps a run's draws up to its first wrong guess, and returns whether they complete the request."""
-        if run.rewinds != self._rewinds:
+        rewinds, first_result, guesses = run
+        if rewinds != self._rewinds:
             return False
-        for number in range(1 + len(run.guesses)):
-            token = self._keep(results[run.first_result + number])
-            if self._stops_at(token) or self._input(0) is None:
-                self.rewind()
-                return True
-            if number == len(run.guesses):
+        token, _, _, place, codes, _ = self._inputs[0]
+        history = self._sample.history
+        fed_codes = self._resolved(codes) if codes else self._no_codes
+        history.append(self._last_token if token == PREVIOUS else token, place, fed_codes)
+        _, stop_tokens, stops_at = self._request
+        kept = 0
+        while True:
+            result = results[first_result + kept]
+            self._results.fromlist(result)
+            token = int(result[0])
+            if self._guesser is not None and place < 0:
+                self._guesser.observe(token)
+            stops = token in stop_tokens or (stops_at is not None and stops_at(token))
+            kept += 1
+            if stops or kept > len(guesses) or token != guesses[kept - 1]:
                 break
-            is_right = token == run.guesses[number]
-            if number == 0 and self._guesser is not None:
-                self._guesser.record(is_right)
-            if not is_right:
-                self.rewind()
-                break
-        return False
+        if guesses and self._guesser is not None:
+            history.append_text(guesses[: kept - 1])
+            self._guesser.record(first_guess_was_right=token == guesses[0] or kept > 1)
+        self._last_token = token
+        self._last_result = result
+        self._sample.cached_rows += kept
+        self.steps += kept
+        self.pending -= kept
+        del self._inputs[:kept]
+        is_complete = stops or not (self._inputs or self.can_step())
+        if is_complete or kept <= len(guesses):
+            self.rewind()
+        return is_complete
 
     def rewind(self) -> None:
         """Drops the draws that are on their way."""
@@ -106,38 +123,6 @@ class DecodeProgress:
     def draws(self) -> Draws:
         return as_draws(torch.frombuffer(self._results, dtype=torch.float64).view(self.steps, -1))
 
-    def _stops_at(self, token: int) -> bool:
-        request = self._request
-        return token in request.stop_tokens or (request.stops_at is not None and request.stops_at(token))
-
-    def _keep(self, result: list[float]) -> int:
-        """Records the result of the oldest input, and returns the token that it drew."""
-        step_input = self._inputs.popleft()
-        fed_token = int(self._last_result[0]) if step_input.token == PREVIOUS else step_input.token
-        fed_codes = self._resolved(step_input).codes if step_input.codes else self._no_codes
-        self._sample.history.append(fed_token, step_input.place, fed_codes)
-        self._sample.cached_rows += 1
-        self._results.fromlist(result)
-        self._last_result = result
-        self.steps += 1
-        self.pending -= 1
-        token = int(result[0])
-        if self._guesser is not None and step_input.place < 0:
-            self._guesser.observe(token)
-        return token
-
-    def _input(self, number: int) -> StepInput | None:
-        """Returns the input that follows the first `number` without a result, or None if the request has no more."""
-        while len(self._inputs) <= number:
-            step_input = next(self._request.inputs, None)
-            if step_input is None:
-                return None
-            self._inputs.append(step_input)
-        return self._inputs[number]
-
-    def _resolved(self, step_input: StepInput) -> StepInput:
-        """Returns the input with the last kept draws in place of `PREVIOUS`."""
-        last = self._last_result
-        token = int(last[0]) if step_input.token == PREVIOUS else step_input.token
-        codes = [int(last[2 + factor]) if code == PREVIOUS else code for factor, code in enumerate(step_input.codes)]
-        return step_input._replace(token=token, codes=codes)
+    def _resolved(self, codes: Sequence[int]) -> list[int]:
+        """Returns the codes with the last kept draws in place of `PREVIOUS`."""
+        return [int(self._last_result[2 + factor]) if code == PREVIOUS else code for factor, code in enumerate(codes)]

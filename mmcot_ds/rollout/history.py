@@ -32,11 +32,16 @@ class History:
         self._tail.extend((token, place, *codes))
         self.length += 1
 
+    def append_text(self, tokens: Sequence[int]) -> None:
+        values = [0, -1, *[0] * self._format.factors] * len(tokens)
+        values[:: self._width] = tokens
+        self._tail.fromlist(values)
+        self.length += len(tokens)
+
     def extend(self, rows: Tensor, visual_inputs: Sequence[VisualInput]) -> None:
         plain_rows = self._format.rows_for(rows[:, TOKEN], self.length + self.position_shift)
         if not visual_inputs and torch.equal(rows, plain_rows):
-            for token in rows[:, TOKEN].tolist():
-                self.append(token, -1, [0] * self._format.factors)
+            self.append_text(rows[:, TOKEN].tolist())
             return
         self._before_tail += [self._tail_branch(), Branch(self.length, rows, visual_inputs)]
         self._tail = array("q")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,5 +66,5 @@ class Allocation:
 
     def key_rows(self, window: int | None, count: int) -> Tensor:
         """Returns the pool's rows for the first `count` tokens."""
-        pages = torch.tensor(self.key_pages[window], dtype=torch.int64)
-        return (pages[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()[:count]
+        pages = np.array(self.key_pages[window], np.int64)
+        return torch.from_numpy((pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()[:count])

@@ -51,6 +51,7 @@ class Rollout:
         self.finished: list[Trajectory] = []
         self.running = 0
         self.draws = 0  # how many have been kept
+        self.steps = 0  # how many decode steps have been started
         self.residency = Residency(runner.cache, slots)
         self._runner = runner
         self._steps_ahead = steps_ahead
@@ -235,6 +236,7 @@ class Rollout:
                     continue
             runs.append((sample, progress, progress.feed_inputs(rows, own_guesses)))
         self._pending.append((runs, self._runner.step(rows)))
+        self.steps += 1
         return True
 
     def _ready_to_step(self) -> list[tuple[_Sample, DecodeProgress, Sequence[int]]]:
@@ -245,7 +247,7 @@ class Rollout:
         for sample in self._seated:
             progress = sample.task
             sequences = sample.sequences
-            if not isinstance(progress, DecodeProgress) or sequences.slot is None or not progress.can_step:
+            if not isinstance(progress, DecodeProgress) or sequences.slot is None or not progress.can_step():
                 continue
             guesses = progress.guesses()
             tokens = sequences.history.length + progress.pending + 1 + len(guesses)

@@ -4,9 +4,11 @@ float64 holds both ids and float32 values exactly. A sample may feed a run of se
 an observation or when some of its tokens are guesses.
 """
 
-from array import array
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,32 +55,58 @@ class StepRows:
         self._no_noise = (0,) * max(1, factors)
         self._no_codes = (0,) * factors
         self._idle_slot = cache.slots
-        self._values = array("d")
+        self._noise: list[float] = []
+        self._integers: list[int] = []  # the columns after the noise, row by row
         self._last_prompt: SharedPrompt | None = None
 
-    def add(self, sample: Sequences, index: int, step: StepInput, ends_run: bool) -> None:
-        """Adds the token at this index of the sample's history. Only the draw that ends a run is kept on the device."""
+    def add(self, sample: Sequences, start: int, tokens: list[int], steps: Sequence[StepInput], ends_run: bool) -> None:
+        """Adds tokens to the sample from the index `start` on. Each replaces the token of its input in `steps`.
+
+        Only the draw that ends a run is kept on the device. A sample with two lanes adds one token at a time.
+        """
         assert sample.slot is not None
-        unused_noise = self._no_noise[len(step.noise) :]
-        page, row_in_page = divmod(index, PAGE_TOKENS)
-        for slot, lane in enumerate(sample.lanes, sample.slot * self._lanes):
-            position = index + sample.history.position_shift + lane.position_offset
-            token = step.token if index else lane.prompt.last_token
-            draw_slot = slot if ends_run else self._idle_slot
-            row = [*step.noise, *unused_noise, slot, lane.prompt.length + index, draw_slot, lane.pages.state_slot]
-            row += step.may_open_image, step.forced_token, lane.prompt.length if lane.prompt is self._last_prompt else 0
-            self._last_prompt = lane.prompt
-            for pages in lane.pages.key_pages.values():
-                row.append(pages[page] * PAGE_TOKENS + row_in_page)
-            row += token, position, position, position, step.place, *(step.codes or self._no_codes)
-            self._values.fromlist(row)
-        self.tokens += 1
-        self.has_runs |= not ends_run
+        ending_index = start + len(tokens) - 1 if ends_run else -1
+        slot = sample.slot * self._lanes
+        for lane in sample.lanes:
+            prompt = lane.prompt
+            position_shift = sample.history.position_shift + lane.position_offset
+            index = start
+            for token in tokens:
+                _, noise, may_open_image, place, codes, forced_token = steps[index - start]
+                row = [
+                    slot,
+                    prompt.length + index,
+                    slot if index == ending_index else self._idle_slot,
+                    lane.pages.state_slot,
+                    may_open_image,
+                    forced_token,
+                    prompt.length if prompt is self._last_prompt else 0,
+                ]
+                for pages in lane.pages.key_pages.values():
+                    row.append(pages[index // PAGE_TOKENS] * PAGE_TOKENS + index % PAGE_TOKENS)
+                position = index + position_shift
+                row += token if index else prompt.last_token, position, position, position, place
+                row += codes or self._no_codes
+                self._integers += row
+                self._noise += noise
+                self._noise += self._no_noise[len(noise) :]
+                self._last_prompt = prompt
+                index += 1
+            slot += 1
+        self.tokens += len(tokens)
+        self.has_runs |= ending_index != start
 
     def matrix(self, tokens: int, device: torch.device) -> Tensor:
         """Returns the rows on the host, padded with dummy inputs to this many tokens."""
-        idle = [*self._no_noise, self._idle_slot, 0, self._idle_slot, SPARE_PAGE, False, NO_TOKEN, 0]
+        idle = [self._idle_slot, 0, self._idle_slot, SPARE_PAGE, False, NO_TOKEN, 0]
         idle += [SPARE_PAGE] * len(self._cache.windows) + [0, 0, 0, 0, -1, *self._no_codes]
-        values = self._values + array("d", idle) * ((tokens - self.tokens) * self._lanes)
-        matrix = torch.frombuffer(values, dtype=torch.float64).view(-1, len(idle))
+        rows = self.tokens * self._lanes
+        noise_columns = len(self._no_noise)
+        values = np.empty((tokens * self._lanes, noise_columns + len(idle)))
+        values[:rows, :noise_columns] = np.array(self._noise).reshape(rows, noise_columns)
+        # `struct` converts a list of integers several times as fast as NumPy and `array` do.
+        integers = np.frombuffer(struct.pack(f"{len(self._integers)}q", *self._integers), np.int64)
+        values[:rows, noise_columns:] = integers.reshape(rows, len(idle))
+        values[rows:] = [*self._no_noise, *idle]
+        matrix = torch.from_numpy(values)
         return matrix.pin_memory() if device.type == "cuda" else matrix
