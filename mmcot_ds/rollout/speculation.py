@@ -24,10 +24,10 @@ class Texts:
     def __init__(self, prompt: list[int]) -> None:
         self.texts = [prompt]
         self.places: dict[int, int] = {}
-        key = 0
+        self.last_key = 0  # of the prompt, from which the keys of each response go on
         for length, token in enumerate(prompt, 1):
-            key = (key << _TOKEN_BITS | token) & _KEY_MASK
-            self.places.setdefault(key, length)
+            self.last_key = (self.last_key << _TOKEN_BITS | token) & _KEY_MASK
+            self.places.setdefault(self.last_key, length)
 
 
 class Guesser:
@@ -38,8 +38,8 @@ class Guesser:
         self._text: list[int] = []
         self._text_bits = len(group.texts) << _PLACE_BITS
         group.texts.append(self._text)
-        self._key = 0
-        self._source: list[int] = []  # the text that is being repeated
+        self._key = group.last_key
+        self._source: Sequence[int] = ()  # the text that is being repeated
         self._source_index = 0  # of the token that would come next
         self._matched = 0
         self._least_match = _LEAST_MATCH
@@ -48,13 +48,15 @@ class Guesser:
         """Adds a token to the response."""
         self._text.append(token)
         self._key = (self._key << _TOKEN_BITS | token) & _KEY_MASK
-        own_place = self._text_bits | len(self._text)
-        place = self._group.places.setdefault(self._key, own_place)
-        if self._source_index < len(self._source) and self._source[self._source_index] == token:
+        # A source is given up at its end. It may be a sample that keeps pace with this one, and never gets ahead.
+        if self._source_index + 1 < len(self._source) and self._source[self._source_index] == token:
             self._source_index += 1
             self._matched += 1
-        elif place == own_place:
-            self._source = []
+            return
+        own_place = self._text_bits | len(self._text)
+        place = self._group.places.setdefault(self._key, own_place)
+        if place == own_place:
+            self._source = ()
             self._matched = 0
         else:
             text_number, self._source_index = divmod(place, 1 << _PLACE_BITS)

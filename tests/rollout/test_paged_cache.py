@@ -15,9 +15,11 @@ from mmcot_ds import InputError
 from mmcot_ds.config.rollout import RolloutConfig
 from mmcot_ds.kernels import ops
 from mmcot_ds.rollout.batch import PromptBatch
+from mmcot_ds.rollout.cache import PagedCache
 from mmcot_ds.rollout.engine import RolloutEngine
 from mmcot_ds.rollout.scheduling import StaticSchedule
 from mmcot_ds.rollout.speculation import Guesser, Texts, share_out_guesses
+from mmcot_ds.rollout.step_rows import StepColumns, StepRows
 from mmcot_ds.run.job import prepare_job
 
 
@@ -150,6 +152,19 @@ def test_guesses_come_from_the_prompt_the_samples_own_text_and_its_group():
     assert not observing(texts, [3, 4, 5]).guess(skip=0, most=7)
 
 
+def test_samples_that_keep_pace_with_each_other_all_find_the_prompt():
+    texts = Texts(list(range(1, 20)))
+    guessers = [Guesser(texts) for _ in range(3)]
+    for token in (30, 31, 32, 33, 5, 6, 7, 8):
+        for guesser in guessers:
+            guesser.observe(token)
+    assert [guesser.guess(skip=0, most=2) for guesser in guessers] == [[9, 10]] * 3
+
+
+def test_a_match_can_begin_in_the_end_of_the_prompt():
+    assert observing(Texts([1, 2, 3, 4, 5, 6, 1, 2]), [3, 4]).guess(skip=0, most=2) == [5, 6]
+
+
 def test_a_sample_whose_guess_failed_waits_for_a_longer_match():
     guesser = observing(Texts(list(range(20))), range(5))
     guesser.record(first_guess_was_right=False)
@@ -164,6 +179,16 @@ def test_guesses_enlarge_a_step_only_if_they_fill_it():
     assert [len(guesses) for guesses in share_out_guesses([seven] + [[]] * 15, 16)] == [0] * 16
     assert [len(guesses) for guesses in share_out_guesses([seven] * 3 + [[]] * 13, 16)] == [6, 5, 5] + [0] * 13
     assert [len(guesses) for guesses in share_out_guesses([seven] * 64, 64)] == [3] * 64
+
+
+def test_a_step_without_samples_is_all_dummy_inputs(policy):
+    """A CUDA graph is captured with such a step."""
+    cache = PagedCache(policy, None, DEVICE)
+    cache.fit_tables(slots=3, tokens=16)
+    step = StepColumns.of(StepRows(cache, factors=2, lanes=2).matrix(4, DEVICE), factors=2, windows=1)
+    assert step.noise.tolist() == [[0, 0]] * 8
+    assert step.slots.tolist() == step.draw_slots.tolist() == [3] * 8
+    assert step.model_rows.tolist() == [[0, 0, 0, 0, -1, 0, 0]] * 8
 
 
 def test_a_cache_that_cannot_hold_one_sample_is_refused_with_a_size_that_can(configure):
