@@ -1,7 +1,6 @@
 """Turns judged groups into outcomes, with their advantages, and prepares the prompts of privileged teachers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from typing import NamedTuple
 
 from mmcot_ds.config.schema import Config
@@ -82,7 +81,7 @@ def route(
 
 def share_outcomes(outcomes: list[Outcome], context: ProcessContext) -> list[Outcome]:
     """Returns the outcomes of all ranks, by group and sample. This is a collective."""
-    by_rank = context.share([asdict(outcome) for outcome in outcomes])
+    by_rank = context.share([vars(outcome) for outcome in outcomes])
     return sorted((Outcome(**entry) for entries in by_rank for entry in entries), key=lambda outcome: outcome.key)
 
 
