@@ -103,7 +103,7 @@ class DecodeProgress:
                 break
         if guesses and self._guesser is not None:
             history.append_text(guesses[: kept - 1])
-            self._guesser.record(first_guess_was_right=token == guesses[0] or kept > 1)
+            self._guesser.record(guessed=len(guesses), right=kept - 1)
         self._last_token = token
         self._last_result = result
         self._sample.cached_rows += kept

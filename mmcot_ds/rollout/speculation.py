@@ -10,7 +10,7 @@ _TOKEN_BITS = 20
 _KEY_TOKENS = 3  # Texts are searched by their runs of this many tokens.
 _KEY_MASK = 2 ** (_TOKEN_BITS * _KEY_TOKENS) - 1
 _PLACE_BITS = 32
-# A wrong guess can cost a sample one decode step, so it guesses only after this many tokens have matched a text.
+# A wrong guess can cost a sample one decode step, so its first guess waits until this many tokens match a text.
 _LEAST_MATCH = 4
 _MOST_TOKENS = 256  # From about this size on, a decode step takes time in proportion to its tokens.
 
@@ -43,6 +43,7 @@ class Guesser:
         self._source_index = 0  # of the token that would come next
         self._matched = 0
         self._least_match = _LEAST_MATCH
+        self._steps_saved = 0
 
     def observe(self, token: int) -> None:
         """Adds a token to the response."""
@@ -70,9 +71,13 @@ class Guesser:
         start = self._source_index + skip
         return self._source[start : start + min(most, self._matched)]
 
-    def record(self, first_guess_was_right: bool) -> None:
-        """Makes a sample whose guesses fail wait for ever longer matches."""
-        self._least_match = _LEAST_MATCH if first_guess_was_right else 2 * self._least_match
+    def record(self, guessed: int, right: int) -> None:
+        """Notes how many of a run's guesses were right. A sample that has saved steps may risk them on any match.
+
+        A sample that has saved none waits for ever longer matches.
+        """
+        self._steps_saved += right - (right < guessed)  # A wrong guess wastes the step that is already on its way.
+        self._least_match = _KEY_TOKENS if self._steps_saved > 0 else 2 * self._least_match
 
 
 def share_out_guesses(wanted: Sequence[Sequence[int]], step_size: int) -> list[Sequence[int]]:

@@ -167,11 +167,20 @@ def test_a_match_can_begin_in_the_end_of_the_prompt():
 
 def test_a_sample_whose_guess_failed_waits_for_a_longer_match():
     guesser = observing(Texts(list(range(20))), range(5))
-    guesser.record(first_guess_was_right=False)
+    guesser.record(guessed=2, right=0)
     assert not guesser.guess(skip=0, most=2)
     for token in range(5, 8):
         guesser.observe(token)
     assert guesser.guess(skip=0, most=2) == [8, 9]
+
+
+def test_a_sample_guesses_after_short_matches_until_it_has_lost_the_steps_that_it_saved():
+    guesser = observing(Texts(list(range(20))), [30, 5, 6, 7])
+    guesser.record(guessed=2, right=2)
+    guesser.record(guessed=2, right=0)
+    assert guesser.guess(skip=0, most=2) == [8, 9]
+    guesser.record(guessed=2, right=0)
+    assert not guesser.guess(skip=0, most=2)
 
 
 def test_guesses_enlarge_a_step_only_if_they_fill_it():
