@@ -21,7 +21,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from mmcot_ds.artifacts.files import json_line, read_lines, write_atomically
+from mmcot_ds.artifacts.files import append_lines, json_line, read_lines, write_atomically
 from mmcot_ds.artifacts.run_directory import RunDirectory
 from mmcot_ds.core.errors import InputError
 from mmcot_ds.core.serialization import deserialize, serialize
@@ -95,12 +95,8 @@ def read_folder(folder: Path) -> list[Trajectory]:
 
 
 def append_verdicts(part: Path, group: list[Trajectory], verdicts: Sequence[Verdict]) -> None:
-    """Appends one group's verdicts, so that they survive a crash while other groups are still being judged.
-
-    This does not wait for the disk, as `store_verdicts` does. If the host loses them, the group is judged again.
-    """
-    with part.with_suffix(".jsonl").open("a", encoding="utf-8") as file:
-        file.write("".join(map(json_line, sample_records([group], [verdicts]))))
+    """Appends one group's verdicts, so that they survive a crash while other groups are still being judged."""
+    append_lines(part.with_suffix(".jsonl"), sample_records([group], [verdicts]))
 
 
 def read_verdicts(folder: Path) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections import Counter
 
 from mmcot_ds.artifacts.phases import Phases
 from mmcot_ds.config.rollout import RolloutConfig
-from mmcot_ds.core.trajectory import Groups, TextBlock, Trajectory
+from mmcot_ds.core.trajectory import Groups, Trajectory
 from mmcot_ds.experience.source import Fetched, Source, home_groups
 from mmcot_ds.media.medium import Medium
 from mmcot_ds.parallel.context import ProcessContext
@@ -65,16 +65,8 @@ def sample_share(
 
 def send_home(sampled: list[Trajectory], prompts: PromptBatch, context: ProcessContext) -> Groups:
     """Sends each trajectory to its home rank, and returns the groups whose home is this one."""
-    staying, leaving = [], []
-    for trajectory in sampled:
-        # Plain text comes back from serialisation as it was, so a rank need not send it to itself.
-        is_plain = prompts.episodes is None and all(isinstance(block, TextBlock) for block in trajectory.blocks)
-        if is_plain and trajectory.group % context.world_size == context.rank:
-            staying.append(trajectory)
-        else:
-            leaving.append(trajectory)
-    arrived = send(leaving, lambda trajectory: trajectory.group % context.world_size, context)
-    return into_groups(staying + arrived, home_groups(prompts, context), prompts.samples)
+    arrived = send(sampled, lambda trajectory: trajectory.group % context.world_size, context)
+    return into_groups(arrived, home_groups(prompts, context), prompts.samples)
 
 
 def into_groups(trajectories: list[Trajectory], groups: range, samples: int) -> Groups:

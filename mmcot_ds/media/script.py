@@ -130,6 +130,4 @@ def text_inputs(
     """Returns the inputs for a run of text, with one decode step for each number in `noise`."""
     tokens = chain([first_token], repeat(PREVIOUS))
     forced_tokens = chain(repeat(NO_TOKEN, len(noise) - 1), [forced_last])
-    fields = zip(tokens, zip(noise), repeat(may_open_image), repeat(-1), repeat(()), forced_tokens)
-    # This is `StepInput._make` without a call of Python code for each token, which would take three times as long.
-    return map(tuple.__new__, repeat(StepInput), fields)
+    return map(StepInput, tokens, zip(noise), repeat(may_open_image), repeat(-1), repeat(()), forced_tokens)

@@ -3,21 +3,30 @@
 from collections.abc import Callable, Iterable
 
 from mmcot_ds.core.serialization import deserialize, serialize
-from mmcot_ds.core.trajectory import Trajectory
+from mmcot_ds.core.trajectory import TextBlock, Trajectory
 from mmcot_ds.parallel.context import ProcessContext
 
 
 def send(
     trajectories: Iterable[Trajectory], destination: Callable[[Trajectory], int | None], context: ProcessContext
 ) -> list[Trajectory]:
-    """Sends each trajectory to the rank that `destination` names, if any, and returns those that arrive here."""
+    """Sends each trajectory to the rank that `destination` names, if any, and returns those that end up here."""
+    staying = []
     outgoing: list[list[Trajectory]] = [[] for _ in range(context.world_size)]
     for trajectory in trajectories:
         rank = destination(trajectory)
-        if rank is not None:
+        if rank == context.rank and _is_plain_text(trajectory):
+            staying.append(trajectory)
+        elif rank is not None:
             outgoing[rank].append(trajectory)
-    staying = outgoing[context.rank]
-    outgoing[context.rank] = []
-    incoming = [deserialize(message) for message in context.exchange([serialize(part) for part in outgoing])]
-    incoming[context.rank] = staying
-    return [trajectory for part in incoming for trajectory in part]
+    incoming = context.exchange([serialize(part) for part in outgoing])
+    return staying + [trajectory for part in incoming for trajectory in deserialize(part)]
+
+
+def _is_plain_text(trajectory: Trajectory) -> bool:
+    """Returns whether serialisation would leave the trajectory exactly as it is.
+
+    An episode's record goes through JSON, for example, so it must take that way whichever rank it was sampled on.
+    """
+    has_only_text = all(isinstance(block, TextBlock) for block in trajectory.blocks)
+    return has_only_text and trajectory.episode is None and trajectory.added_to_prompt is None

@@ -40,9 +40,9 @@ def test_both_sides_of_tools_say_as_many_tokens_and_have_every_call_answered(tin
         assert figures[side]["answered_calls"] == 4 * 2
 
 
-def test_speculation_samples_both_tasks(tiny):
+def test_speculation_samples_each_task(tiny):
     figures = figures_of("speculation", tiny("speculation", SHAPES["1.5B-chat"], num_hidden_layers=1))
-    assert [figures[task]["mean_length"] for task in ("repeating", "novel")] == [5, 5]
+    assert [figures[task]["mean_length"] for task in ("repeating", "straying", "novel")] == [5, 5, 5]
 
 
 def test_split_memory_runs_an_exact_update_on_both_sides(tiny):

@@ -64,7 +64,7 @@ def _novel(rng: random.Random) -> list[dict[str, str]]:
 
 
 # Each task has its temperature. At 1, the slowest of a batch's copies usually strays far from its list.
-_TASKS = {"repeating": (_repeating, 0.7), "novel": (_novel, 1.0)}
+_TASKS = {"repeating": (_repeating, 0.7), "straying": (_repeating, 1.0), "novel": (_novel, 1.0)}
 
 
 class _CountingEngine(RolloutEngine):
@@ -78,7 +78,7 @@ class _CountingEngine(RolloutEngine):
 
 
 def speculation(spec: WorkloadSpec, report: Report) -> None:
-    """Times a task whose answers repeat their prompt, and one in which guesses fail. Each of the two is a side."""
+    """Times tasks whose answers repeat their prompt, stray from it, or repeat nothing. Each task is a side."""
     if not spec.model_path.exists():
         from huggingface_hub import snapshot_download
 

@@ -21,6 +21,7 @@ from mmcot_ds.commands.benchmark.waiting_tool import wait
 from mmcot_ds.config.model import LORA_TARGETS
 
 _VLLM_WORKING_BYTES = 8 * 2**30  # for vLLM's activations and CUDA graphs, with plenty to spare
+_VLLM_SPARE_CACHE_BYTES = 2**31  # for pages that are partly filled, and for recurrent state
 _VLLM_SPARE_TOKENS = 64  # in vLLM's context, beyond the longest sequence
 
 
@@ -144,24 +145,30 @@ def _build_trainer(spec: WorkloadSpec, use_vllm: bool, callbacks: list[Any]) -> 
 
 
 def _set_vllm_options(spec: WorkloadSpec) -> None:
-    """Gives vLLM the options for Qwen3.5 that TRL has no setting for: no vision tower, and no need of FlashInfer."""
+    """Gives vLLM the options that TRL has no setting for."""
     from trl.generation import vllm_generation
 
-    if spec.shape.model_type == "qwen3_5":
-        vllm_generation.LLM = partial(vllm_generation.LLM, language_model_only=True, gdn_prefill_backend="triton")
+    # vLLM would otherwise fill all that is left of its share of the GPU, which would inflate the peer's peak memory.
+    options: dict[str, Any] = {"kv_cache_memory_bytes": _cache_bytes(spec) + _VLLM_SPARE_CACHE_BYTES}
+    if spec.shape.model_type == "qwen3_5":  # It then has no vision tower, and no need of FlashInfer.
+        options |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+    vllm_generation.LLM = partial(vllm_generation.LLM, **options)
+
+
+def _cache_bytes(spec: WorkloadSpec) -> int:
+    token_bytes = spec.shape.cached_values_per_token * getattr(torch, spec.dtype).itemsize
+    return spec.batch_size * (spec.sequence_tokens + _VLLM_SPARE_TOKENS) * token_bytes
 
 
 def vllm_settings(spec: WorkloadSpec, gpu_bytes: int) -> dict[str, Any]:
     """Returns TRL's settings for vLLM. Its cache holds a whole batch, so that no sequence has to wait for memory."""
-    context_tokens = spec.sequence_tokens + _VLLM_SPARE_TOKENS
-    token_bytes = spec.shape.cached_values_per_token * getattr(torch, spec.dtype).itemsize
-    vllm_bytes = weight_bytes(spec.model_path) + spec.batch_size * context_tokens * token_bytes + _VLLM_WORKING_BYTES
+    vllm_bytes = weight_bytes(spec.model_path) + _cache_bytes(spec) + _VLLM_WORKING_BYTES
     return {
         "use_vllm": True,
         "vllm_mode": "colocate",
         "vllm_enable_sleep_mode": False,
         "vllm_gpu_memory_utilization": vllm_bytes / gpu_bytes,
-        "vllm_max_model_length": context_tokens,
+        "vllm_max_model_length": spec.sequence_tokens + _VLLM_SPARE_TOKENS,
     }
 
 

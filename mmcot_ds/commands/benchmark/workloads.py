@@ -97,7 +97,7 @@ WORKLOADS = {
     "delta": Workload(gated_delta, replace(_GPU, model="hybrid-2B", prompts=4), ("ours", "peer")),
     "kernels": Workload(kernels, replace(_GPU, model="7B", repeats=5), ("both",)),
     "tools": Workload(tools, replace(_GPU, model="1.5B-chat", turns=4), ("ours", "peer")),
-    "speculation": Workload(speculation, _SPECULATION, ("repeating", "novel")),
+    "speculation": Workload(speculation, _SPECULATION, ("repeating", "straying", "novel")),
     "ordered": Workload(ordered, _GPU, ("fsdp2", "zero3")),
     "decode": Workload(decode, replace(_GPU, samples=1, new_tokens=136), ("ours", "peer"), ("peer_batch_invariant",)),
     "skewed": Workload(skewed, _SKEWED, ("ours",), tuple(VLLM_MODES)),
