@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # The last count is the size of the whole batch, and the others are the sizes of its parts. The counts for a GPU are
 # chosen to reach each of the matmul's tile shapes.
 ROW_COUNTS = {"cuda": (1, 30, 100, 200, 400, 900, 1500), "cpu": (1, 35)}
-# The sequence is longer than two of attention's segments on a GPU, and longer than two of its key tiles on a CPU.
+# The sequence is several of attention's segments long on a GPU, and longer than two of its key tiles on a CPU.
 SEQUENCE_LENGTH = {"cuda": 2200, "cpu": 150}
 
 
@@ -125,12 +125,14 @@ class ProbeBuilder:
         v = self.noise(length, key_heads, head_dim)
 
         decode_steps = [slice(position, position + 1) for position in (0, 37, 63, 64, length // 2)]
-        decode_steps.append(slice(length - 3, length))
-        if self.fuses:  # A GPU reads a shared prompt only once if the batch is this large.
-            decode_steps.append(slice(length - 200, length))
+        shared_step = slice(length - 3, length)
+        decode_steps.append(shared_step)
+        if self.fuses:  # A GPU has other tiles for a large batch.
+            decode_steps.append(slice(length - 60, length))
 
         def attend(part: slice) -> Tensor:
-            layout = self._decode_layout(part) if part in decode_steps else self._prefill_layout(part)
+            is_decoded = part in decode_steps
+            layout = self._decode_layout(part, part == shared_step) if is_decoded else self._prefill_layout(part)
             return ops.attention(q[part].clone(), k, v, layout, options)
 
         prefills = [slice(50, 131), slice(length // 3, length // 2)]
@@ -139,11 +141,13 @@ class ProbeBuilder:
     def _prefill_layout(self, positions: slice) -> AttentionLayout:
         return AttentionLayout.causal([torch.arange(positions.stop)], [positions.stop - positions.start], self.device)
 
-    def _decode_layout(self, positions: slice) -> AttentionLayout:
-        """Makes each position the end of a sequence of its own. What comes before them all is their shared prompt."""
+    def _decode_layout(self, positions: slice, shares: bool) -> AttentionLayout:
+        """Makes each position the end of a sequence of its own. With `shares`, what precedes them is read once."""
         tables = [torch.arange(position + 1) for position in range(positions.start, positions.stop)]
         shared = torch.tensor([0] + [positions.start] * (len(tables) - 1), dtype=torch.int32, device=self.device)
-        return replace(AttentionLayout.causal(tables, [1] * len(tables), self.device), shared_entries=shared)
+        return replace(
+            AttentionLayout.causal(tables, [1] * len(tables), self.device), shared_entries=shared if shares else None
+        )
 
     def row_probe(self, name: str, kernel: Callable[..., Tensor], *inputs: Tensor) -> Probe:
         """Returns the probe of a kernel that computes each row of its result from the same row of its inputs."""

@@ -41,6 +41,13 @@ class CachedSpan(NamedTuple):
     state_slot: int
 
 
+class _StepKind(NamedTuple):
+    """What decides which kernels a decode step runs, apart from its size."""
+
+    has_runs: bool
+    shares_prompts: bool
+
+
 @dataclass(frozen=True)
 class _CapturedStep:
     graph: "torch.cuda.CUDAGraph"
@@ -93,7 +100,7 @@ class ModelRunner:
         # Each slot's last token and codes stay on the device, where the next decode step finds them.
         self._previous = torch.zeros(0, 1 + sequence_format.factors, dtype=torch.int64, device=device)
         self._uses_graphs = config.cuda_graphs and device.type == "cuda" and self.group.fits_in_cuda_graphs
-        self._graphs: dict[tuple[int, bool], _CapturedStep] = {}
+        self._graphs: dict[tuple[int, _StepKind], _CapturedStep] = {}
         self._cache_version = -1  # that the graphs were captured with
 
     def prefill(self, spans: Sequence[CachedSpan]) -> None:
@@ -146,14 +153,14 @@ class ModelRunner:
         if self._cache_version != self.cache.version:
             self._follow_moved_cache()
         # Attention treats each row alone, so only recurrent layers need to know of runs.
-        has_runs = rows.has_runs and self.cache.has_recurrent_state
+        kind = _StepKind(rows.has_runs and self.cache.has_recurrent_state, rows.shares_prompts)
         if not self._uses_graphs:
             inputs = rows.matrix(rows.tokens, self.device).to(self.device, non_blocking=True)
-            return PendingStep(self._forward_and_draw(inputs, has_runs))
+            return PendingStep(self._forward_and_draw(inputs, kind))
         size = self.padded_size(rows.tokens)
-        if (size, has_runs) not in self._graphs:
-            self._graphs[size, has_runs] = self._capture(size, has_runs)
-        captured = self._graphs[size, has_runs]
+        if (size, kind) not in self._graphs:
+            self._graphs[size, kind] = self._capture(size, kind)
+        captured = self._graphs[size, kind]
         captured.inputs.copy_(rows.matrix(size, self.device), non_blocking=True)
         captured.graph.replay()
         return PendingStep(captured.outputs[: rows.tokens])
@@ -163,17 +170,17 @@ class ModelRunner:
         self._previous = F.pad(self._previous, (0, 0, 0, self.cache.slots + 1 - len(self._previous)))
         self._cache_version = self.cache.version
 
-    def _capture(self, size: int, has_runs: bool) -> _CapturedStep:
+    def _capture(self, size: int, kind: _StepKind) -> _CapturedStep:
         inputs = StepRows(self.cache, self._format.factors, self._lanes).matrix(size, self.device).to(self.device)
-        self._forward_and_draw(inputs, has_runs)  # This compiles the kernels, which can't be done during a capture.
+        self._forward_and_draw(inputs, kind)  # This compiles the kernels, which can't be done during a capture.
         graph = torch.cuda.CUDAGraph()
         shared_pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
         # The capture is thread-local, because NCCL's watchdog thread polls the device meanwhile.
         with torch.cuda.graph(graph, shared_pool, capture_error_mode="thread_local"):
-            outputs = self._forward_and_draw(inputs, has_runs)
+            outputs = self._forward_and_draw(inputs, kind)
         return _CapturedStep(graph, inputs, outputs)
 
-    def _forward_and_draw(self, inputs: Tensor, has_runs: bool) -> Tensor:
+    def _forward_and_draw(self, inputs: Tensor, kind: _StepKind) -> Tensor:
         """Does the device's part of a decode step. It never waits for the device, so that it can be captured."""
         config = self._config
         lanes = self._lanes
@@ -183,7 +190,7 @@ class ModelRunner:
         first_lanes = torch.arange(0, len(inputs), lanes, device=self.device)
         second_lanes = first_lanes + 1 if lanes == 2 else None
         queries = Queries(first_lanes, first_lanes, second_lanes, config.guidance)
-        features = self._policy.features(self._decode_batch(step, has_runs), queries)
+        features = self._policy.features(self._decode_batch(step, kind), queries)
         heads = self._policy.heads()
 
         logits = self._format.mask(heads["text"](features["text"]), step.may_open_image[::lanes] > 0)
@@ -200,7 +207,7 @@ class ModelRunner:
         self._previous[step.draw_slots.view(-1, lanes), : choices.shape[1]] = choices[:, None]
         return torch.cat([column.double() for column in columns], dim=1)
 
-    def _decode_batch(self, step: StepColumns, has_runs: bool) -> TokenBatch:
+    def _decode_batch(self, step: StepColumns, kind: _StepKind) -> TokenBatch:
         """Enters the step's tokens in their slots' tables, and returns the model's input."""
         rows = step.model_rows
         previous = self._previous[step.slots]
@@ -210,7 +217,7 @@ class ModelRunner:
         numbers = torch.arange(len(rows) + 1, dtype=torch.int32, device=self.device)
         table_starts = (step.slots * self.cache.longest_sequence).int()
         last_visible = step.indices.int()
-        shared_entries = step.shared_keys.int()
+        shared_entries = step.shared_keys.int() if kind.shares_prompts else None
         key_rows = dict(zip(self.cache.windows, step.key_rows, strict=True))
         layouts = {}
         for window, tables in self.cache.tables.items():
@@ -227,7 +234,7 @@ class ModelRunner:
             )
         layout = layouts[self.cache.windows[0]]
         state_slots = step.state_slots
-        if has_runs:
+        if kind.has_runs:
             starts_run = (step.slots != step.slots.roll(1)) | (step.indices == 0) | (numbers[:-1] == 0)
             run_starts = torch.searchsorted(starts_run.cumsum(0), numbers.long() + 1)
             first_rows = run_starts[:-1].clamp(max=len(rows) - 1)  # The sequences after the last run are empty.

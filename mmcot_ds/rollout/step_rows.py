@@ -20,6 +20,8 @@ from mmcot_ds.rollout.sequences import Sequences, SharedPrompt
 
 # The most tokens that a sample feeds in one decode step. Two steps can be on their way when it is rewound.
 LONGEST_RUN = REWIND_TOKENS // 2
+# Attention can read a prompt once for several rows. That takes a slower kernel, which pays from this length on.
+_SHORTEST_SHARED_PROMPT = 1024
 
 
 class StepColumns(NamedTuple):
@@ -50,6 +52,7 @@ class StepRows:
     def __init__(self, cache: PagedCache, factors: int, lanes: int) -> None:
         self.tokens = 0
         self.has_runs = False  # whether any sample feeds more than one token
+        self.shares_prompts = False  # whether any two neighbouring rows follow the same long prompt
         self._cache = cache
         self._lanes = lanes
         self._no_noise = (0,) * max(1, factors)
@@ -70,6 +73,8 @@ class StepRows:
         for lane in sample.lanes:
             prompt = lane.prompt
             position_shift = sample.history.position_shift + lane.position_offset
+            if prompt.length >= _SHORTEST_SHARED_PROMPT and (prompt is self._last_prompt or len(tokens) > 1):
+                self.shares_prompts = True
             index = start
             for token in tokens:
                 _, noise, may_open_image, place, codes, forced_token = steps[index - start]

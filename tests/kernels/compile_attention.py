@@ -33,8 +33,8 @@ if __name__ == "__main__":
     out.sum().backward()
 
     k = empty(3000, 2, 128).requires_grad_()
-    for queries in (1, 200):
+    for queries, shared_entries in [(1, None), (1, torch.zeros(1, dtype=torch.int32)), (200, None)]:
         layout = AttentionLayout.causal([torch.arange(3000)], [queries], k.device)
-        layout = replace(layout, shared_entries=torch.zeros(1, dtype=torch.int32))
+        layout = replace(layout, shared_entries=shared_entries)
         out = ops.attention(empty(queries, 8, 128), k, k, layout)
     out.sum().backward()

@@ -136,13 +136,8 @@ def test_gathered_keys_with_whole_tiles_of_queries_between_partial_ones(noise, g
 
 @pytest.mark.parametrize("segments", [64], indirect=True)
 @pytest.mark.slow
-def test_reading_a_shared_prompt_once_changes_no_bit(noise, monkeypatch, segments):
+def test_reading_a_shared_prompt_once_changes_no_bit(noise, segments):
     """The groups straddle the blocks of eight sequences that share a tile. One prompt ends where a segment does."""
-    if noise(1).is_cuda:  # A GPU would not share with so few sequences.
-        from mmcot_ds.kernels.cuda.device import limits
-
-        gpu = limits(noise(1).device)
-        monkeypatch.setattr("mmcot_ds.kernels.cuda.flash.segmented.limits", lambda _: gpu._replace(processors=4))
     prompts = torch.arange(528).split([128, 200, 30, 170])
     group_of_sequence = [0] * 3 + [1] * 7 + [2] * 2 + [3]
     tables = [

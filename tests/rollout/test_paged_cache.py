@@ -220,5 +220,9 @@ def test_a_decode_step_says_which_keys_a_sequence_shares_with_the_one_before_it(
         return attention(q, k, v, layout, options)
 
     monkeypatch.setattr(ops, "attention", checked_attention)
-    generate(plain_policy(assets / "llama")[0], random_prompts(40, 9), samples=3, cuda_graphs=False)
+    policy, _ = plain_policy(assets / "llama")
+    generate(policy, random_prompts(40, 9), samples=3, cuda_graphs=False)
+    assert not claims  # These prompts are too short to be worth sharing.
+    monkeypatch.setattr("mmcot_ds.rollout.step_rows._SHORTEST_SHARED_PROMPT", 39)
+    generate(policy, random_prompts(40, 9), samples=3, cuda_graphs=False)
     assert claims[0] == [0, 39, 39, 0, 8, 8]  # A prompt's last token is fed with each response.

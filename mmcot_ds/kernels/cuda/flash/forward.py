@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
-from mmcot_ds.kernels.cuda.flash.online_softmax import merge, segment_softmax, store_result
+from mmcot_ds.kernels.cuda.flash.online_softmax import merge, softmax_state, store_result
 from mmcot_ds.kernels.cuda.flash.segmented import attend_by_segments
 from mmcot_ds.kernels.cuda.flash.tiles import (
     entries_seen_by_all,
@@ -20,7 +20,7 @@ from mmcot_ds.kernels.cuda.flash.tiling import tilings_for
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.layout import AttentionLayout, AttentionOptions
 
-SEGMENT_KEYS = 1024
+SEGMENT_KEYS = 512
 
 
 @triton.jit
@@ -70,24 +70,17 @@ def _attend(
     end = tl.max(last) + 1
     seen = entries_seen_by_all(last, mask)
     if parked is None:
-        stop = tl.minimum(begin + SEGMENT, end)
-        row_max, row_sum, accumulator = segment_softmax(
-            queries, first, last, seen, k, v, table, begin, stop, scale, KEY_HEADS, DIM, BLOCK_KEYS, WINDOW, CAP
+        length: tl.constexpr = 0 if ONE_SEGMENT else SEGMENT
+        row_max, row_sum, accumulator = softmax_state(
+            queries, first, last, seen, k, v, table, begin, end, scale, KEY_HEADS, DIM, BLOCK_KEYS, WINDOW, CAP, length
         )
-        if not ONE_SEGMENT:
-            for start in range(begin + SEGMENT, end, SEGMENT):
-                stop = tl.minimum(start + SEGMENT, end)
-                next_max, next_sum, next_values = segment_softmax(
-                    queries, first, last, seen, k, v, table, start, stop, scale, KEY_HEADS, DIM, BLOCK_KEYS, WINDOW, CAP
-                )
-                row_max, row_sum, accumulator = merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
         store_result(out, lse, index, mask, row_max, row_sum, accumulator, DIM)
     else:
         merged_max = tl.zeros((BLOCK_ROWS,), tl.float32)
         merged_sum = tl.zeros((BLOCK_ROWS,), tl.float32)
         for start in range(begin, end, SEGMENT):
             stop = tl.minimum(start + SEGMENT, end)
-            row_max, row_sum, accumulator = segment_softmax(
+            row_max, row_sum, accumulator = softmax_state(
                 queries, first, last, seen, k, v, table, start, stop, scale, KEY_HEADS, DIM, BLOCK_KEYS, WINDOW, CAP
             )
             if start > begin:

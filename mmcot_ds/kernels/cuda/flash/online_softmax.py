@@ -43,7 +43,12 @@ def _add_columns(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def segment_softmax(
+def _total(partial_sums: tl.tensor) -> tl.tensor:
+    return _add_columns(tl.reshape(partial_sums, (partial_sums.shape[0], partial_sums.shape[1] * 4)))
+
+
+@triton.jit
+def softmax_state(
     queries: tl.tensor,
     first_entry: tl.tensor,
     last_entry: tl.tensor,
@@ -51,37 +56,51 @@ def segment_softmax(
     k: tl.tensor,
     v: tl.tensor,
     table: tl.tensor,
-    segment_start: tl.tensor,
-    segment_end: tl.tensor,
+    begin: tl.tensor,  # the start of a segment
+    end: tl.tensor,
     scale: float,
     KEY_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
+    SEGMENT: tl.constexpr = 0,  # 0 if begin..end lies within one segment
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Runs an online softmax over one segment, and returns its state. A row attends to first_entry..last_entry."""
+    """Returns the state of the softmax over the entries from `begin` to `end`. A row attends to first..last_entry.
+
+    One loop walks all the segments, so the loads of the next keys never pause between two of them.
+    """
     if WINDOW:
         earliest_entry = tl.min(first_entry)
-        segment_start = tl.maximum(segment_start, earliest_entry // BLOCK_KEYS * BLOCK_KEYS)
+        begin = tl.maximum(begin, earliest_entry // BLOCK_KEYS * BLOCK_KEYS)
     row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
     partial_sums = tl.zeros((queries.shape[0], BLOCK_KEYS // 16, 4), tl.float32)
     accumulator = tl.zeros(queries.shape, tl.float32)
-    for start in range(segment_start, segment_end, BLOCK_KEYS):
+    merged_max = row_max
+    merged_sum = tl.zeros(last_entry.shape, tl.float32)
+    merged = accumulator
+    for start in range(begin, end, BLOCK_KEYS):
         entries = start + tl.arange(0, BLOCK_KEYS)
         if WINDOW:  # The pages of the entries behind the window may have been freed.
             entries = tl.maximum(entries, earliest_entry)
-        keys, values = key_tile(k, v, table, start, entries, segment_end, KEY_HEADS, DIM, queries.shape[1])
+        keys, values = key_tile(k, v, table, start, entries, end, KEY_HEADS, DIM, queries.shape[1])
         scores, factor = unscaled_scores(queries, keys, scale, CAP)
         scores = hide_keys(scores, float("-inf"), first_entry, last_entry, seen_by_all, start, WINDOW)
+        if SEGMENT and start % SEGMENT == 0:
+            row_sum = _total(partial_sums)
+            merged_max, merged_sum, merged = merge(merged_max, merged_sum, merged, row_max, row_sum, accumulator)
+            # This gives the old sums a weight of zero from here on. Clearing them would stall the tensor cores.
+            row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
         rescale = tl.exp2(row_max - new_max)
         weights = tl.exp2(tl.fma(scores, factor, -new_max[:, None]))
         partial_sums = tl.fma(partial_sums, rescale[:, None, None], _add_fours(weights))
         accumulator = tl.dot(weights.to(values.dtype), values, accumulator * rescale[:, None], input_precision="ieee")
         row_max = new_max
-    row_sum = _add_columns(tl.reshape(partial_sums, (queries.shape[0], BLOCK_KEYS // 4)))
-    return row_max, row_sum, accumulator
+    last_sum = _total(partial_sums)
+    if SEGMENT:
+        row_max, last_sum, accumulator = merge(merged_max, merged_sum, merged, row_max, last_sum, accumulator)
+    return row_max, last_sum, accumulator
 
 
 @triton.jit

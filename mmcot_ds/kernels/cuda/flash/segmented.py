@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
-from mmcot_ds.kernels.cuda.flash.online_softmax import merge, segment_softmax, store_result
+from mmcot_ds.kernels.cuda.flash.online_softmax import merge, softmax_state, store_result
 from mmcot_ds.kernels.cuda.flash.tiles import entries_seen_by_all, load_rows, query_tile, store_rows, table_of
 from mmcot_ds.kernels.cuda.flash.tiling import Tilings, padded_dim
 from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
@@ -89,7 +89,7 @@ def _attend_segments(
             queries = load_rows(q, index, mask, DIM, BLOCK_DIM)
             stop = tl.minimum(start + SEGMENT, end)
             seen = entries_seen_by_all(last, mask)
-            row_max, row_sum, accumulator = segment_softmax(
+            row_max, row_sum, accumulator = softmax_state(
                 queries, first, last, seen, k, v, table, start, stop, scale, KEY_HEADS, DIM, BLOCK_KEYS, WINDOW, CAP
             )
             state_index = index * segments + (start - begin) // SEGMENT
@@ -124,15 +124,15 @@ def _merge_segments(
     accumulator = load_rows(segment_values, first_state, mask, DIM, BLOCK_DIM)
     end = tl.load(last_visible + tl.program_id(0)) + 1
     count = tl.cdiv(end, SEGMENT) - _first_segment(end, SEGMENT, WINDOW)
-    # Four states are loaded at a time, so that they wait for memory together.
-    for first_of_four in range(1, count, 4):
-        for offset in tl.static_range(4):
-            state = first_state + tl.minimum(first_of_four + offset, count - 1)
+    # Eight states are loaded at a time, so that they wait for memory together.
+    for first_of_eight in range(1, count, 8):
+        for offset in tl.static_range(8):
+            state = first_state + tl.minimum(first_of_eight + offset, count - 1)
             next_max = tl.load(segment_stats + 2 * state)
             next_sum = tl.load(segment_stats + 2 * state + 1)
             next_values = load_rows(segment_values, state, mask, DIM, BLOCK_DIM)
             new_max, new_sum, new_accumulator = merge(row_max, row_sum, accumulator, next_max, next_sum, next_values)
-            exists = first_of_four + offset < count
+            exists = first_of_eight + offset < count
             row_max = tl.where(exists, new_max, row_max)
             row_sum = tl.where(exists, new_sum, row_sum)
             accumulator = tl.where(exists, new_accumulator, accumulator)
@@ -158,11 +158,9 @@ def attend_by_segments(
         segments = min(segments, ceil_div(options.window, segment_keys) + 1)
     processors = limits(q.device).processors
     splits = min(segments, ceil_div(PROGRAMS_PER_PROCESSOR * processors, tokens * key_heads))
-    # A shared segment needs a taller and slower tile, which pays only once the processors have enough to do.
-    all_segments = tokens * key_heads * segments
     shares = layout.shared_entries is not None and not options.window
-    shares = shares and all_segments > PROGRAMS_PER_PROCESSOR * processors
-    tiling = tilings.decode if shares else tilings.for_forward(heads // key_heads, all_segments <= processors)
+    is_one_wave = splits * tokens * key_heads <= processors
+    tiling = tilings.decode if shares else tilings.for_forward(heads // key_heads, is_one_wave)
     segment_stats = lse.new_empty(tokens, heads, segments, 2)
     segment_values = lse.new_empty(tokens, heads, segments, dim)
     sequences_in_tile = tiling.rows // (heads // key_heads)

@@ -108,9 +108,9 @@ _HUGE_HEADS = Tilings.square(16, forward_stages=1, dq_stages=1, dk_stages=1)
 # A decoded token has only a few rows, so a tile of 64 is mostly padding. Tiles of 16 rows use another matrix
 # instruction, which on Hopper is known to give the same bits.
 _HOPPER = _USUAL._replace(has_short_tiles=True)
-_SHORT = Tiling(rows=16, keys=64, warps=4, stages=7)
+_SHORT = Tiling(rows=16, keys=64, warps=2, stages=7)
 # These stages take so much shared memory that no two programs share a processor while another one is idle.
-_SHORT_ONE_WAVE = _SHORT._replace(stages=9)
+_SHORT_ONE_WAVE = Tiling(rows=16, keys=64, warps=4, stages=9)
 # Looking up each key in a table costs a long sequence a third of its time. So its keys are gathered first, and Hopper's
 # copy engine (TMA) then loads whole tiles of them.
 _HOPPER_LONG_SEQUENCES = Tilings(
