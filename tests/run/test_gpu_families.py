@@ -46,3 +46,13 @@ def test_tensor_parallelism_changes_no_byte(assets, tmp_path, model_type):
     sizes = ["--tensor-parallel", "1,2,4"]
     report = run_verifier(assets, tmp_path, model_type, backends="fsdp2", world_sizes="4", flags=sizes)
     assert [case["tensor_parallel"] for case in report["cases"]] == [1, 2, 4]
+
+
+@pytest.mark.parametrize("rank", [0, 32])
+def test_a_wide_mlp_and_long_prompts(assets, tmp_path, rank):
+    """The down projection is summed in parts, and a group reads the first segments of its prompt together."""
+    sizes = WIDTHS | {"hidden_size": 1024, "intermediate_size": 8960, "max_position_embeddings": 2048}
+    model = write_model(tmp_path / "model", "qwen2", **sizes)
+    data = write_jsonl(tmp_path / "data.jsonl", [{"prompt": "12+ab=3?" * length} for length in (63, 140)])
+    settings = {"model__dtype": "bfloat16", "model__lora__rank": rank, "data__train": data}
+    check_verifier_passes(assets, model, tmp_path / "verify", backends="zero3,fsdp2", world_sizes="1", **settings)
