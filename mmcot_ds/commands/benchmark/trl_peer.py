@@ -152,6 +152,8 @@ def _set_vllm_options(spec: WorkloadSpec) -> None:
     options: dict[str, Any] = {"kv_cache_memory_bytes": _cache_bytes(spec) + _VLLM_SPARE_CACHE_BYTES}
     if spec.shape.model_type == "qwen3_5":  # It then has no vision tower, and no need of FlashInfer.
         options |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+    if spec.picture_side:  # It would otherwise set memory aside for videos.
+        options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
     vllm_generation.LLM = partial(vllm_generation.LLM, **options)
 
 
