@@ -13,16 +13,19 @@ def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = Non
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Returns whether the tensor is contiguous, and aligned like a newly allocated one."""
+    alignment = 16 if tensor.is_cuda else 64  # bytes
+    return tensor.is_contiguous() and tensor.data_ptr() % alignment == 0
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """Returns the tensor contiguous and aligned like a newly allocated one, copying it only if necessary.
 
     ZeRO and FSDP2 pack parameters into flat buffers at any offset. Both BLAS and Triton choose their code by the
     alignment of their operands, so without the copy a result could depend on where a weight lies.
     """
-    alignment = 16 if tensor.is_cuda else 64  # bytes
-    if tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def aligned_or_none(tensor: Tensor | None) -> Tensor | None:

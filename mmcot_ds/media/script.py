@@ -6,7 +6,6 @@ result, and at the end the script returns its blocks. The engine batches the req
 
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from concurrent.futures import Future
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -127,7 +126,9 @@ SampleScript = Generator[Request, Any, Trajectory]
 def text_inputs(
     first_token: int, noise: Sequence[float], may_open_image: bool, forced_last: int
 ) -> Iterator[StepInput]:
-    """Returns the inputs for a run of text, with one decode step for each number in `noise`."""
-    tokens = chain([first_token], repeat(PREVIOUS))
-    forced_tokens = chain(repeat(NO_TOKEN, len(noise) - 1), [forced_last])
-    return map(StepInput, tokens, zip(noise), repeat(may_open_image), repeat(-1), repeat(()), forced_tokens)
+    """Yields the inputs for a run of text, with one decode step for each number in `noise`."""
+    for number, uniform in enumerate(noise, 1):
+        token = first_token if number == 1 else PREVIOUS
+        yield StepInput(
+            token, [uniform], may_open_image, forced_token=forced_last if number == len(noise) else NO_TOKEN
+        )

@@ -33,7 +33,6 @@ class DecodeProgress:
         self._no_codes = (0,) * factors
         self._inputs: list[StepInput] = []  # taken from the request, from the first without a result on
         self._rewinds = 0
-        self._last_token = PREVIOUS
         self._last_result: list[float] = []
         # Results are kept flat, because an object for each token would keep the garbage collector busy.
         self._results = array("d")
@@ -74,9 +73,9 @@ class DecodeProgress:
         steps = self._inputs[pending : self.pending]
         token = steps[0].token
         if not pending:  # The device may hold a draw that was dropped, or another sample's.
-            token = self._last_token if token == PREVIOUS else token
+            token = self._resolved_token(token)
             if steps[0].codes:
-                steps[0] = steps[0]._replace(codes=self._resolved(steps[0].codes))
+                steps[0] = steps[0]._replace(codes=self._resolved_codes(steps[0].codes))
         rows.add(self._sample, self._sample.history.length + pending, [token, *guesses], steps, ends_run=True)
         return run
 
@@ -85,26 +84,26 @@ class DecodeProgress:
         rewinds, first_result, guesses = run
         if rewinds != self._rewinds:
             return False
-        token, _, _, place, codes, _ = self._inputs[0]
+        fed = self._inputs[0]
         history = self._sample.history
-        fed_codes = self._resolved(codes) if codes else self._no_codes
-        history.append(self._last_token if token == PREVIOUS else token, place, fed_codes)
-        _, stop_tokens, stops_at = self._request
+        fed_codes = self._resolved_codes(fed.codes) if fed.codes else self._no_codes
+        history.append(self._resolved_token(fed.token), fed.place, fed_codes)
+        request = self._request
         kept = 0
         while True:
             result = results[first_result + kept]
             self._results.fromlist(result)
             token = int(result[0])
-            if self._guesser is not None and place < 0:
+            if self._guesser is not None and fed.place < 0:
                 self._guesser.observe(token)
-            stops = token in stop_tokens or (stops_at is not None and stops_at(token))
+            stops = token in request.stop_tokens or (request.stops_at is not None and request.stops_at(token))
             kept += 1
             if stops or kept > len(guesses) or token != guesses[kept - 1]:
                 break
-        if guesses and self._guesser is not None:
+        if guesses:
+            assert self._guesser is not None
             history.append_text(guesses[: kept - 1])
             self._guesser.record(guessed=len(guesses), right=kept - 1)
-        self._last_token = token
         self._last_result = result
         self._sample.cached_rows += kept
         self.steps += kept
@@ -123,6 +122,10 @@ class DecodeProgress:
     def draws(self) -> Draws:
         return as_draws(torch.frombuffer(self._results, dtype=torch.float64).view(self.steps, -1))
 
-    def _resolved(self, codes: Sequence[int]) -> list[int]:
+    def _resolved_token(self, token: int) -> int:
+        """Returns the token, or the last kept draw if it is `PREVIOUS`."""
+        return int(self._last_result[0]) if token == PREVIOUS else token
+
+    def _resolved_codes(self, codes: Sequence[int]) -> list[int]:
         """Returns the codes with the last kept draws in place of `PREVIOUS`."""
         return [int(self._last_result[2 + factor]) if code == PREVIOUS else code for factor, code in enumerate(codes)]

@@ -69,14 +69,12 @@ class StepRows:
         """
         assert sample.slot is not None
         ending_index = start + len(tokens) - 1 if ends_run else -1
-        slot = sample.slot * self._lanes
-        for lane in sample.lanes:
+        for slot, lane in enumerate(sample.lanes, sample.slot * self._lanes):
             prompt = lane.prompt
             position_shift = sample.history.position_shift + lane.position_offset
             if prompt.length >= _SHORTEST_SHARED_PROMPT and (prompt is self._last_prompt or len(tokens) > 1):
                 self.shares_prompts = True
-            index = start
-            for token in tokens:
+            for index, token in enumerate(tokens, start):
                 _, noise, may_open_image, place, codes, forced_token = steps[index - start]
                 row = [
                     slot,
@@ -96,8 +94,6 @@ class StepRows:
                 self._noise += noise
                 self._noise += self._no_noise[len(noise) :]
                 self._last_prompt = prompt
-                index += 1
-            slot += 1
         self.tokens += len(tokens)
         self.has_runs |= ending_index != start
 

@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from mmcot_ds.kernels import cuda, ops
 from mmcot_ds.kernels.cuda.device import Limits
-from mmcot_ds.kernels.cuda.gemm import large, parts, tiles
+from mmcot_ds.kernels.cuda.gemm import large, lora, parts, tiles
 from mmcot_ds.kernels.linear import Linear
 
 H100 = Limits(processors=132, shared_bytes=232448, generation=9)
@@ -35,8 +35,10 @@ def compile_only(kernel, *arguments, grid, warmup, **options):
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | options
     for name, argument_type in compiled.src.signature.items():
         assert values[name] is not None or argument_type == "constexpr", f"a launch would refuse None for {name}"
-    elements_per_stage = (values["BLOCK_M"] + values["BLOCK_N"]) * values.get("BLOCK_K", 0)
-    staged_bytes = options.get("num_stages", 0) * elements_per_stage * torch.bfloat16.itemsize
+    staged_bytes = 0
+    if compiled.name != "_add_parts":  # That kernel only adds up results, so it has no operands to stage.
+        elements_per_stage = (values["BLOCK_M"] + values["BLOCK_N"]) * values["BLOCK_K"]
+        staged_bytes = options["num_stages"] * elements_per_stage * torch.bfloat16.itemsize
     print(json.dumps({"name": compiled.name, "staged": staged_bytes, "shared": compiled.metadata.shared}))
 
 
@@ -52,7 +54,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100Driver())
     triton.JITFunction.run = compile_only
     ops.kernels_for = lambda x: cuda
-    tiles.limits = large.limits = parts.limits = lambda device: H100
+    tiles.limits = large.limits = lora.limits = parts.limits = lambda device: H100
     x = empty(64, 576)
     ops.qkv(x, lora_linear(576, 576), lora_linear(192, 576), lora_linear(192, 576))
     ops.add_mlp(x, x, lora_linear(1536, 576), lora_linear(1536, 576), lora_linear(576, 1536))

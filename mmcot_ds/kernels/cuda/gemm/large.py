@@ -93,7 +93,8 @@ def large_matmul(
     """Returns what `linear.matmul` does, for a product that `is_large`."""
     m, k = x.shape
     n = weight.shape[0]
-    tile = _TILE_FOR_PARTS if part_length(x) else _TILE
+    length_of_parts = part_length(x)
+    tile = _TILE_FOR_PARTS if length_of_parts else _TILE
     out = x.new_empty(m, n)
     lora = LoraArguments.of([adapter])
     programs = min(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), limits(x.device).processors)
@@ -110,7 +111,7 @@ def large_matmul(
         *lora.b,
         lora.scale,
         RANK=lora.rank,
-        PART_STEPS=part_length(x) // tile.depth,
+        PART_STEPS=length_of_parts // tile.depth,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
         BLOCK_K=tile.depth,

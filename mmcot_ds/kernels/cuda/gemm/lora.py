@@ -15,7 +15,7 @@ from torch import Tensor
 from mmcot_ds.kernels.cuda.device import limits
 from mmcot_ds.kernels.cuda.gemm.tiles import LORA_TILE_DEPTH
 from mmcot_ds.kernels.cuda.overlap import let_next_kernel_start, wait_for_earlier_kernels, wait_for_inputs
-from mmcot_ds.kernels.memory import aligned
+from mmcot_ds.kernels.memory import aligned, is_aligned
 
 _LORA_TILE_DEPTH = tl.constexpr(LORA_TILE_DEPTH)
 
@@ -51,12 +51,13 @@ class LoraArguments(NamedTuple):
         )
 
     def may_start_early(self, x: Tensor, *weights: Tensor) -> bool:
-        """Returns `launch_pdl` for a layer's kernel. Beside an adapter it would not wait for a copy of an operand."""
-        return limits(x.device).dependent_launch and (not self.rank or all(map(_is_read_in_place, (x, *weights))))
+        """Returns whether a layer's kernel may start before the kernel in front of it has ended (`launch_pdl`).
 
-
-def _is_read_in_place(matrix: Tensor) -> bool:
-    return matrix.is_contiguous() and matrix.data_ptr() % 16 == 0 and matrix.shape[1] % 16 == 0
+        With an adapter, the kernel reads x and the weights without waiting. That is unsafe if `aligned` has to copy one
+        of them first, or if their rows are unaligned, because those are read through a cache that may be stale.
+        """
+        reads_safely = not self.rank or (x.shape[1] % 16 == 0 and all(map(is_aligned, (x, *weights))))
+        return limits(x.device).dependent_launch and reads_safely
 
 
 @triton.jit
