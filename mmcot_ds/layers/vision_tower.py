@@ -23,7 +23,7 @@ from mmcot_ds.layers.visual_inputs import InputImage, Patches
 Stage = Callable[[Callable[..., Any], Tensor, Tensor | None], Tensor]
 
 _PREPARING_THREADS = 8
-_CACHED_BYTES = 2**30  # of a frozen tower's features, on the CPU
+_CACHED_BYTES = 2**30  # of a frozen tower's features, in the host's memory, which is pinned if there is a GPU
 
 
 class VisionTower:

@@ -58,7 +58,8 @@ class Fsdp2Backend(Backend):
         self._parameters: dict[str, Any] = dict(policy.named_parameters())
         self._optimizer = build_optimizer(policy, config)
         self._keeps_gathered = False  # The first step shows how much memory is free.
-        self._settled_shards: list[Shard] = []  # FSDP2 may move a shard until its first forward pass.
+        # Finding the shards is slow, so they are kept after the first step. Before that, FSDP2 may still move them.
+        self._settled_shards: list[Shard] = []
         if self._ordered_sum is not None:
             for unit, names in names_by_unit.items():
                 self._watch_gathered_parameters(unit, names, self._ordered_sum)

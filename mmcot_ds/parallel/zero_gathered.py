@@ -1,8 +1,9 @@
 """Keeps ZeRO-3's weights gathered through a step, where a GPU has memory to spare.
 
 DeepSpeed otherwise gathers, releases and reduces each parameter in every micro-batch, which takes the host longer than
-a small model's kernels take the GPU. A single rank also reduces only once in a step. Neither changes a bit: a single
-rank adds the same gradients in the same order, in float32.
+a small model's kernels take the GPU. In this mode the weights are gathered once for each step, and a run with a single
+rank also reduces its gradients only once. The results have the same bits, because that rank adds the same gradients in
+the same order, in float32.
 """
 
 from collections.abc import Iterator
@@ -50,7 +51,8 @@ class GatheredSteps:
             return
         self.is_on = on
         zero_optimizer = self._engine.optimizer
-        # These two calls remove and add the modules' hooks that gather and release. The gradients' hooks are others.
+        # These two calls remove and restore the hooks that gather and release each module's weights. They leave the
+        # hooks that reduce the gradients as they are.
         if on:
             zero_optimizer.parameter_offload.destroy()
         else:

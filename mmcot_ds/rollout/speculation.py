@@ -24,7 +24,7 @@ class Texts:
     def __init__(self, prompt: list[int]) -> None:
         self.texts = [prompt]
         self.places: dict[int, int] = {}
-        self.last_key = 0  # of the prompt, from which the keys of each response go on
+        self.last_key = 0  # the key of the prompt's last tokens, which a response's first keys also cover
         for length, token in enumerate(prompt, 1):
             self.last_key = (self.last_key << _TOKEN_BITS | token) & _KEY_MASK
             self.places.setdefault(self.last_key, length)
@@ -49,7 +49,8 @@ class Guesser:
         """Adds a token to the response."""
         self._text.append(token)
         self._key = (self._key << _TOKEN_BITS | token) & _KEY_MASK
-        # A source is given up at its end. It may be a sample that keeps pace with this one, and never gets ahead.
+        # On reaching the end of its source, a sample looks for another. That source may be a sample that is writing
+        # the same tokens in the same steps, which would never have a next token to offer.
         if self._source_index + 1 < len(self._source) and self._source[self._source_index] == token:
             self._source_index += 1
             self._matched += 1
@@ -72,9 +73,10 @@ class Guesser:
         return self._source[start : start + min(most, self._matched)]
 
     def record(self, guessed: int, right: int) -> None:
-        """Notes how many of a run's guesses were right. A sample that has saved steps may risk them on any match.
+        """Notes how many of a run's guesses were right.
 
-        A sample that has saved none waits for ever longer matches.
+        While its guesses have saved more decode steps than they have wasted, a sample guesses after the shortest match.
+        Otherwise, each run doubles the length of the match that it waits for.
         """
         self._steps_saved += right - (right < guessed)  # A wrong guess wastes the step that is already on its way.
         self._least_match = _KEY_TOKENS if self._steps_saved > 0 else 2 * self._least_match

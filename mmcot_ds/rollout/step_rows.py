@@ -63,7 +63,9 @@ class StepRows:
         self._last_prompt: SharedPrompt | None = None
 
     def add(self, sample: Sequences, start: int, tokens: list[int], steps: Sequence[StepInput], ends_run: bool) -> None:
-        """Adds tokens to the sample from the index `start` on. Each replaces the token of its input in `steps`.
+        """Adds rows that feed `tokens` to a sample, beginning at the index `start` of its history.
+
+        `steps` has the rest of each token's input, such as its noise. The `token` field of those inputs is not used.
 
         Only the draw that ends a run is kept on the device. A sample with two lanes adds one token at a time.
         """

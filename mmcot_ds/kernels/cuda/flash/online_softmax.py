@@ -25,9 +25,10 @@ NO_SCORE = tl.constexpr(-1e30)
 
 @triton.jit
 def _add_fours(weights: tl.tensor) -> tl.tensor:
-    """Adds up [rows, keys] to [rows, keys / 16, 4]. One thread holds each four terms after a product, so this is cheap.
+    """Adds a tile's weights in groups of four, which turns [rows, keys] into [rows, keys / 16, 4].
 
-    With two dimensions, Triton would move the result between threads to give it the layout of a product.
+    After a matrix product, the four weights of a group lie in one thread, so this is cheap. The result has three
+    dimensions because Triton would move a two-dimensional one between threads.
     """
     return tl.sum(tl.sum(tl.reshape(weights, (weights.shape[0], 2, weights.shape[1] // 16, 4, 2)), 4), 1)
 
@@ -44,6 +45,7 @@ def _add_columns(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _total(partial_sums: tl.tensor) -> tl.tensor:
+    """Returns each row's sum of weights, from partial sums in the shape that `_add_fours` gives."""
     return _add_columns(tl.reshape(partial_sums, (partial_sums.shape[0], partial_sums.shape[1] * 4)))
 
 
@@ -64,11 +66,12 @@ def softmax_state(
     BLOCK_KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
-    SEGMENT: tl.constexpr = 0,  # 0 if begin..end lies within one segment
+    SEGMENT: tl.constexpr = 0,  # the keys in a segment, or 0 if all of begin..end lies within one
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the state of the softmax over the entries from `begin` to `end`. A row attends to first..last_entry.
+    """Returns the state of the softmax over the entries from `begin` to `end`.
 
-    One loop walks all the segments, so the loads of the next keys never pause between two of them.
+    A row attends to the entries from its `first_entry` to its `last_entry`. One loop walks all the segments, so the
+    loads of the next keys never pause between two of them.
     """
     if WINDOW:
         earliest_entry = tl.min(first_entry)
@@ -89,7 +92,8 @@ def softmax_state(
         if SEGMENT and start % SEGMENT == 0:
             row_sum = _total(partial_sums)
             merged_max, merged_sum, merged = merge(merged_max, merged_sum, merged, row_max, row_sum, accumulator)
-            # This gives the old sums a weight of zero from here on. Clearing them would stall the tensor cores.
+            # With this maximum, the next rescaling multiplies the finished segment's sums by zero. Setting them to zero
+            # here would stall the tensor cores.
             row_max = tl.full(last_entry.shape, NO_SCORE, tl.float32)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
         rescale = tl.exp2(row_max - new_max)

@@ -86,10 +86,13 @@ class Tilings(NamedTuple):
     dk: Tiling
     dv: Tiling | None = None  # Without this, one launch computes both dk and dv.
     parks_accumulator: bool = False  # whether the forward pass keeps the sum over earlier segments in memory
-    has_short_tiles: bool = False  # whether a few rows may take `_SHORT` and `_SHORT_ONE_WAVE`
+    has_short_tiles: bool = False  # whether a forward pass with very few rows may use tiles of 16 rows
 
     def for_forward(self, rows: int, is_one_wave: bool) -> Tiling:
-        """Returns the tiling for sequences of up to this many rows. One wave has a processor for each program."""
+        """Returns the tiling for sequences of up to this many rows.
+
+        `is_one_wave` says that the launch has no more programs than the GPU has processors.
+        """
         if self.has_short_tiles and rows <= _SHORT.rows:
             return _SHORT_ONE_WAVE if is_one_wave else _SHORT
         return self.decode if rows <= self.decode.rows else self.forward
@@ -109,7 +112,8 @@ _HUGE_HEADS = Tilings.square(16, forward_stages=1, dq_stages=1, dk_stages=1)
 # instruction, which on Hopper is known to give the same bits.
 _HOPPER = _USUAL._replace(has_short_tiles=True)
 _SHORT = Tiling(rows=16, keys=64, warps=2, stages=7)
-# These stages take so much shared memory that no two programs share a processor while another one is idle.
+# With this many stages, only one program fits in a processor's shared memory. The GPU would otherwise put several
+# programs on some processors and leave others idle.
 _SHORT_ONE_WAVE = Tiling(rows=16, keys=64, warps=4, stages=9)
 # Looking up each key in a table costs a long sequence a third of its time. So its keys are gathered first, and Hopper's
 # copy engine (TMA) then loads whole tiles of them.

@@ -91,7 +91,8 @@ def matmul(
 ) -> Tensor:
     """Returns x weight^T, plus the bias, the adapter's term and the residual if they are given.
 
-    An adapter's `xa` must have been computed from this x, by a call with `is_xa`.
+    `is_xa` says that the weight is an adapter's matrix a. The `xa` of `adapter` must come from such a call on this x,
+    because the two kernels overlap, as the module `lora` explains.
     """
     if is_large(x, weight):
         return large_matmul(x, weight, bias, residual, adapter)
@@ -182,7 +183,7 @@ def _matmul_several(
 
 
 def fits_one_launch(x: Tensor, weight: Tensor) -> bool:
-    """Returns whether this product may share a kernel with others, because it needs no kernel of its own."""
+    """Returns whether this product can be fused with others. A large one, or one that is summed in parts, can't be."""
     return not is_large(x, weight) and not part_length(x)
 
 

@@ -1,8 +1,9 @@
 """How the matmul kernels add a LoRA adapter's term, and how its first product overlaps with the layer's own.
 
-x a^T has so few outputs that it leaves the GPU idle, yet in a decode step it takes about as long as x weight^T. So the
-kernel for x a^T lets the next one start as soon as x is finished, and the layer's kernel, which is that next one, waits
-for x a^T only after its own product.
+An adapter's first product is x a^T, which the code calls `xa`. It has so few outputs that it leaves most of the GPU
+idle, yet in a decode step it takes about as long as x weight^T. So the two run side by side. The kernel for `xa` waits
+until x is finished, and then lets the layer's kernel start. That kernel computes x weight^T at once, and waits for `xa`
+only when it needs it.
 """
 
 from collections.abc import Sequence
@@ -62,7 +63,10 @@ class LoraArguments(NamedTuple):
 
 @triton.jit
 def begin_product(RANK: tl.constexpr, IS_XA: tl.constexpr) -> None:
-    """Returns once the program may read x and the weight. With an adapter, it has yet to wait for the rest."""
+    """Returns once the program may read x and the weight. `IS_XA` says that the product is an adapter's x a^T.
+
+    A layer with an adapter must still call `wait_for_earlier_kernels` before it reads anything else, or writes.
+    """
     if RANK:
         let_next_kernel_start()
     elif IS_XA:

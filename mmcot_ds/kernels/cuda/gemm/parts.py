@@ -1,6 +1,6 @@
 """Products whose inner dimension is so long that it is cut into parts, as in an MLP's down projection.
 
-In a decode step such a product has too few tiles to fill the GPU, and each is one long chain of dependent steps. So
+In a decode step such a product has too few tiles to fill the GPU, and a tile's sum is one long chain of steps. So
 each part is summed by programs of its own, and a second kernel adds the parts in order. Unlike the usual split-K, the
 cuts follow only from the inner dimension. `large` adds the same parts within one program, and gives the same bits.
 """
@@ -18,8 +18,9 @@ from mmcot_ds.kernels.cuda.overlap import wait_for_earlier_kernels, wait_for_inp
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
 
 _PARTS = 4
-_LONGEST_UNCUT = 8192  # Hidden sizes go up to this, and the layers that read them have tiles enough.
-_DEEPEST_TILE = 256
+# Hidden sizes go up to this. The layers that read the hidden states have enough outputs to fill the GPU without cuts.
+_LONGEST_UNCUT = 8192
+_DEEPEST_TILE = 256  # A part's length is a multiple of this, so that no tile of `choose_tile` crosses a cut.
 _SUM_ROWS = 16
 _SUM_COLUMNS = 64
 
