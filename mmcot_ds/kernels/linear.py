@@ -16,8 +16,12 @@ class Linear(NamedTuple):
     scale: float = 1.0
 
     def to(self, dtype: torch.dtype) -> "Linear":
-        bias, a, b = (None if tensor is None else tensor.to(dtype) for tensor in (self.bias, self.a, self.b))
-        return Linear(weight=self.weight.to(dtype), bias=bias, a=a, b=b, scale=self.scale)
+        weight, bias, a, b, scale = self
+        # Every layer calls this in every forward pass, and checking a dtype is far quicker than a cast to the same one.
+        if all(tensor is None or tensor.dtype == dtype for tensor in (weight, bias, a, b)):
+            return self
+        bias, a, b = (None if tensor is None else tensor.to(dtype) for tensor in (bias, a, b))
+        return Linear(weight.to(dtype), bias, a, b, scale)
 
     @property
     def kind(self) -> tuple[bool, int, float]:

@@ -30,7 +30,7 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "deepspeed", "peft", "numpy
 _TOKEN_IDS = "token_ids"
 _CORRECTIONS = "corrections"
 # Increase this whenever the bits of a GPU's forward pass change. A resume then samples its stored rollouts again.
-_GPU_KERNELS_VERSION = 3
+_GPU_KERNELS_VERSION = 4
 
 Comparison = dict[str, Any]  # in the form in which the audit stores it
 

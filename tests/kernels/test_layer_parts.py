@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import same_bytes
+from helpers import relative_error, same_bytes
 
 from mmcot_ds.kernels import ops
 from mmcot_ds.kernels.linear import Linear
-from tests.kernels.checks import check_against
+from tests.kernels.checks import TOLERANCE, check_against
 
 ACTIVATIONS = {
     "silu": F.silu,
@@ -66,6 +66,15 @@ def test_a_norm_with_an_offset_and_a_residual(noise):
         noise(40),
         noise(19, 40),
     )
+
+
+@pytest.mark.parametrize("width", [48, 128])
+def test_a_narrow_row_has_the_same_bits_at_any_place_in_a_norms_tile(noise, width):
+    x, weight, residual = noise(21, width), noise(width), noise(21, width)
+    whole = ops.rms_norm(x, weight, 1e-5, 1.0, residual)
+    assert relative_error(whole, residual + normalised(x.double()) * (1 + weight.double())) < TOLERANCE[x.dtype]
+    for first in (1, 6, 20):
+        assert same_bytes(ops.rms_norm(x[first:], weight, 1e-5, 1.0, residual[first:]), whole[first:])
 
 
 def test_a_norm_without_a_weight(noise):

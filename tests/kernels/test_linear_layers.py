@@ -158,7 +158,7 @@ def take_large_products(monkeypatch, x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bias", "rank"), [(False, 0), (True, 40)])
+@pytest.mark.parametrize(("bias", "rank"), [(False, 0), (True, 70)])  # This rank needs two tiles, and padding.
 def test_large_products(noise, monkeypatch, bias, rank):
     cases = list(fused_cases(noise, 300, bias, [rank] * 3, mlp_width=136))
     in_small_tiles = [case.fused(*case.tensors) for case in cases]

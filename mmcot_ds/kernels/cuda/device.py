@@ -19,6 +19,10 @@ class Limits(NamedTuple):
         """Whether a kernel can start before the one before it has finished."""
         return self.generation >= 9
 
+    def has_hopper_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Returns whether products of this dtype run on Hopper's tensor cores, for which some kernels are written."""
+        return self.generation == 9 and dtype.itemsize == 2
+
 
 @cache
 def limits(device: torch.device) -> Limits:

@@ -13,6 +13,7 @@ from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned, aligned_or_none, aligned_rows
 
 BACKWARD_ROWS_PER_PROGRAM = 16
+_NARROW_TILE_BYTES = 2048
 
 
 @triton.jit
@@ -29,48 +30,53 @@ def _gain(weight: tl.tensor, OFFSET: tl.constexpr, WIDTH: tl.constexpr, BLOCK: t
 
 
 @triton.jit
-def _normalise_row(
+def _normalise_tile(
     x: tl.tensor,
     weight: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
-    index: tl.tensor,
+    tile: tl.tensor,
+    rows: tl.tensor,
     eps: float,
     STRIDE: tl.constexpr,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Normalises the whole row `index` of x, so the order of summation depends only on the width."""
-    columns = tl.arange(0, BLOCK)
-    offsets = index.to(tl.int64) * WIDTH + columns
-    mask = columns < WIDTH
-    row = tl.load(x + index.to(tl.int64) * STRIDE + columns, mask, 0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
-    result = row * inverse_rms * _gain(weight, OFFSET, WIDTH, BLOCK)
+    """Normalises one tile of ROWS whole rows of x, so the order of summation depends only on the width."""
+    index = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    offsets = index * WIDTH + columns
+    mask = (index < rows) & (columns < WIDTH)
+    values = tl.load(x + index * STRIDE + columns, mask, 0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)
+    result = values * inverse_rms[:, None] * _gain(weight, OFFSET, WIDTH, BLOCK)[None, :]
     if residual is not None:
         result = result.to(out.dtype.element_ty).to(tl.float32) + tl.load(residual + offsets, mask).to(tl.float32)
     tl.store(out + offsets, result, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _rms_norm(
     x: tl.tensor,  # [rows, WIDTH], with STRIDE between its rows
     weight: tl.tensor,  # [WIDTH], or None
     residual: tl.tensor,  # [rows, WIDTH], or None
     out: tl.tensor,
+    rows: tl.tensor,
     eps: float,
     STRIDE: tl.constexpr,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Each program normalises one row."""
+    """Each program normalises ROWS rows."""
     wait_for_inputs()
-    _normalise_row(x, weight, residual, out, tl.program_id(0), eps, STRIDE, OFFSET, WIDTH, BLOCK)
+    _normalise_tile(x, weight, residual, out, tl.program_id(0), rows, eps, STRIDE, OFFSET, WIDTH, BLOCK, ROWS)
 
 
-@triton.jit(do_not_specialize=["q_rows", "k_rows"])
+@triton.jit(do_not_specialize=["q_rows", "k_rows", "v_rows"])
 def _rms_norms(
     q: tl.tensor,
     k: tl.tensor,
@@ -83,21 +89,25 @@ def _rms_norms(
     v_out: tl.tensor,
     q_rows: tl.tensor,
     k_rows: tl.tensor,
+    v_rows: tl.tensor,
     eps: float,
     Q_STRIDE: tl.constexpr,
     OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    """Each program normalises one row of one of three matrices, which are named after their main use: q, k and v."""
+    """Each program normalises ROWS rows of one of three matrices, which are named after their main use: q, k and v."""
     wait_for_inputs()
-    index = tl.program_id(0)
-    if index < q_rows:
-        _normalise_row(q, q_weight, None, q_out, index, eps, Q_STRIDE, OFFSET, WIDTH, BLOCK)
-    elif index < q_rows + k_rows:
-        _normalise_row(k, k_weight, None, k_out, index - q_rows, eps, WIDTH, OFFSET, WIDTH, BLOCK)
+    q_tile = tl.program_id(0)
+    k_tile = q_tile - tl.cdiv(q_rows, ROWS)
+    v_tile = k_tile - tl.cdiv(k_rows, ROWS)
+    if k_tile < 0:
+        _normalise_tile(q, q_weight, None, q_out, q_tile, q_rows, eps, Q_STRIDE, OFFSET, WIDTH, BLOCK, ROWS)
+    elif v_tile < 0:
+        _normalise_tile(k, k_weight, None, k_out, k_tile, k_rows, eps, WIDTH, OFFSET, WIDTH, BLOCK, ROWS)
     elif v is not None:
-        _normalise_row(v, v_weight, None, v_out, index - q_rows - k_rows, eps, WIDTH, OFFSET, WIDTH, BLOCK)
+        _normalise_tile(v, v_weight, None, v_out, v_tile, v_rows, eps, WIDTH, OFFSET, WIDTH, BLOCK, ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -142,6 +152,19 @@ def _launch_options(x: Tensor, offset: float) -> dict[str, Any]:
     return {"OFFSET": float(offset), "WIDTH": width, "BLOCK": block, "num_warps": warps, "enable_fp_fusion": True}
 
 
+def _forward_options(x: Tensor, offset: float) -> dict[str, Any]:
+    """Returns what the forward kernels are launched with.
+
+    A head's row is too little work for a program, so a program takes several. It has a thread for every 16 bytes. All
+    rows thus run the same instructions, and a row's bits do not depend on its place in the tile.
+    """
+    options = _launch_options(x, offset) | {"ROWS": 1, "launch_pdl": limits(x.device).dependent_launch}
+    rows = _NARROW_TILE_BYTES // (options["BLOCK"] * x.element_size())
+    if rows > 1 and x.shape[-1] % 16 == 0:
+        options |= {"ROWS": rows, "num_warps": _NARROW_TILE_BYTES // (16 * 32)}
+    return options
+
+
 def _as_rows(x: Tensor) -> Tensor:
     return aligned_rows(x.reshape(-1, x.shape[-1]))
 
@@ -178,15 +201,10 @@ class _RMSNorm(torch.autograd.Function):
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
         ctx.offset = offset
-        _rms_norm[(len(x),)](
-            x,
-            aligned_or_none(weight),
-            aligned_or_none(residual),
-            out,
-            eps,
-            STRIDE=x.stride(0),
-            launch_pdl=limits(x.device).dependent_launch,
-            **_launch_options(x, offset),
+        rows = x.shape[0]
+        options = _forward_options(x, offset)
+        _rms_norm[(ceil_div(rows, options["ROWS"]),)](
+            x, aligned_or_none(weight), aligned_or_none(residual), out, rows, eps, STRIDE=x.stride(0), **options
         )
         return out
 
@@ -214,21 +232,21 @@ class _RMSNorms(torch.autograd.Function):
         ctx.save_for_backward(*matrices, *weights)
         ctx.eps = eps
         ctx.offset = offset
-        q, k = matrices[:2]
+        row_counts = [matrix.shape[0] for matrix in matrices]
+        options = _forward_options(matrices[0], offset)
         absent = [None] * (3 - count)
-        _rms_norms[(sum(map(len, matrices)),)](
+        _rms_norms[(sum(ceil_div(rows, options["ROWS"]) for rows in row_counts),)](
             *matrices,
             *absent,
             *map(aligned_or_none, weights),
             *absent,
             *outs,
             *absent,
-            len(q),
-            len(k),
+            *row_counts,
+            *absent,
             eps,
-            Q_STRIDE=q.stride(0),
-            launch_pdl=limits(q.device).dependent_launch,
-            **_launch_options(q, offset),
+            Q_STRIDE=matrices[0].stride(0),
+            **options,
         )
         return outs
 

@@ -148,7 +148,7 @@ def tilings_for(q: Tensor, layout: AttentionLayout, options: AttentionOptions) -
     gpu = limits(q.device)
     is_long = layout.max_queries >= _FEWEST_GATHERED_QUERIES and layout.max_keys >= _FEWEST_GATHERED_KEYS
     is_plain = not (options.window or options.causal or options.soft_cap)
-    uses_hopper_tensor_cores = gpu.generation == 9 and q.element_size() == 2
+    uses_hopper_tensor_cores = gpu.has_hopper_tensor_cores(q.dtype)
     if is_long and is_plain and uses_hopper_tensor_cores and q.shape[2] in (64, 128):
         return _HOPPER_LONG_SEQUENCES
     head_bytes = q.element_size() * padded_dim(q.shape[2])

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mmcot_ds.kernels.activations import Activation
 from mmcot_ds.kernels.cuda.activation import activate, activation_of
-from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import add_product, locate_tile
 from mmcot_ds.kernels.cuda.gemm.linear import fits_one_launch, matmul
 from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, add_lora, begin_product
@@ -95,13 +94,12 @@ def matmul_gated(
         return (activated, gate, up) if keep_projections else (activated, None, None)
     m, k = x.shape
     n = gate_weight.shape[0]
-    tile = choose_tile(m, 2 * n, k, x.dtype, x.device, adapters[0] is not None)
+    tile = choose_tile(m, (2 * n,), k, x.dtype, x.device, adapters[0] is not None)
     out = x.new_empty(m, n)
     gate_out = x.new_empty(m, n) if keep_projections else None
     up_out = x.new_empty(m, n) if keep_projections else None
     lora = LoraArguments.of(adapters)
-    grid = (ceil_div(m, tile.rows) * ceil_div(2 * n, tile.columns),)
-    _matmul_gated[grid](
+    _matmul_gated[(tile.programs(m, (2 * n,)),)](
         aligned(x),
         aligned(gate_weight),
         aligned(up_weight),

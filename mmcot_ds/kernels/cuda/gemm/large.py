@@ -3,6 +3,9 @@
 They add the same terms in the same order as the kernels in `linear`, and so give the same bits.
 """
 
+from typing import Any
+
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from mmcot_ds.kernels.cuda.device import ceil_div, limits
 from mmcot_ds.kernels.cuda.gemm.accumulate import tile_in_bands
-from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, add_lora
+from mmcot_ds.kernels.cuda.gemm.lora import Adapter
 from mmcot_ds.kernels.cuda.gemm.parts import part_length
 from mmcot_ds.kernels.cuda.gemm.tiles import Tile
 from mmcot_ds.kernels.memory import aligned, aligned_or_none
@@ -21,6 +24,7 @@ _TILE_FOR_PARTS = Tile(rows=128, columns=128, depth=64, warps=8, stages=5)  # It
 # self-test has more rows than this, so it checks this kernel for each of a model's layers that can reach it.
 _FEWEST_ROWS = 1024
 _FEWEST_WEIGHTS = 2**22
+_ROW_MULTIPLE = 8  # The copy engine needs every row to start at a multiple of 16 bytes.
 
 
 def is_large(x: Tensor, weight: Tensor) -> bool:
@@ -28,8 +32,7 @@ def is_large(x: Tensor, weight: Tensor) -> bool:
     n, k = weight.shape
     if x.shape[0] < _FEWEST_ROWS or n * k < _FEWEST_WEIGHTS:
         return False
-    # The copy engine needs every row to start at a multiple of 16 bytes.
-    return limits(x.device).generation == 9 and x.element_size() == 2 and n % 8 == 0 and k % 8 == 0
+    return limits(x.device).has_hopper_tensor_cores(x.dtype) and n % _ROW_MULTIPLE == 0 and k % _ROW_MULTIPLE == 0
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -42,10 +45,9 @@ def _matmul_large(
     m: tl.tensor,
     n: int,
     k: int,
-    xa: tl.tensor,  # [m, RANK], or None
-    b: tl.tensor,  # [n, RANK], or None
-    scale: float,
-    RANK: tl.constexpr,
+    scaled_xa: tl.tensor_descriptor,  # [m, rank], or None
+    b: tl.tensor_descriptor,  # [n, rank], or None
+    ADAPTER_STEPS: tl.constexpr,  # the rank in tiles, or 0 without an adapter
     PART_STEPS: tl.constexpr,  # the length of the inner dimension's parts in tiles, or 0 if it is not cut
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -53,34 +55,33 @@ def _matmul_large(
 ) -> None:
     """The programs take the tiles in turn, and each loads its next tile's operands while it stores a result.
 
+    An adapter's term is added by further steps of the inner loop, so its operands are loaded ahead like the others.
     The copy engine reads zeros beyond the edges of a tensor, and stores nothing there.
     """
     row_tiles = tl.cdiv(m, BLOCK_M)
     column_tiles = tl.cdiv(n, BLOCK_N)
-    # With an adapter's product or with parts in it, Triton 3.6 makes the flattened loop two or three times as slow.
-    flatten: tl.constexpr = RANK == 0 and PART_STEPS == 0
+    steps = tl.cdiv(k, BLOCK_K)
+    flatten: tl.constexpr = PART_STEPS == 0  # With parts in it, Triton 3.6 makes the flattened loop far slower.
     for number in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=flatten):
         row_tile, column_tile = tile_in_bands(number, row_tiles, column_tiles, 16)
         first_row = row_tile * BLOCK_M
         first_column = column_tile * BLOCK_N
-        columns = (first_column + tl.arange(0, BLOCK_N)) % n
         accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        earlier_parts = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for step in range(tl.cdiv(k, BLOCK_K)):
-            x_tile = x.load([first_row, step * BLOCK_K])
-            weight_tile = weight.load([first_column, step * BLOCK_K])
-            accumulator = tl.dot(x_tile, tl.trans(weight_tile), accumulator, input_precision="ieee")
-            if PART_STEPS and step % PART_STEPS == PART_STEPS - 1:
-                earlier_parts += accumulator
-                accumulator = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        if PART_STEPS:
-            accumulator += earlier_parts
-        if RANK:
-            rows = (first_row + tl.arange(0, BLOCK_M)) % m
-            all_columns = tl.full((BLOCK_N,), True, tl.int1)
-            accumulator = add_lora(accumulator, xa, b, scale, rows, columns, all_columns, RANK)
+        sum_of_parts = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for step in range(steps + ADAPTER_STEPS):
+            left, right, start = x, weight, step * BLOCK_K
+            if ADAPTER_STEPS and step >= steps:
+                left, right, start = scaled_xa, b, (step - steps) * BLOCK_K
+            left_tile = left.load([first_row, start])
+            right_tile = right.load([first_column, start])
+            accumulator = tl.dot(left_tile, tl.trans(right_tile), accumulator, input_precision="ieee")
+            # After the last part, the accumulator takes the whole sum, so that the adapter's term is added to that.
+            is_last = step == steps - 1
+            if PART_STEPS and (is_last or (step < steps and step % PART_STEPS == PART_STEPS - 1)):
+                sum_of_parts += accumulator
+                accumulator = tl.where(is_last, sum_of_parts, 0.0)
         if bias is not None:
-            accumulator += tl.load(bias + columns).to(tl.float32)[None, :]
+            accumulator += tl.load(bias + (first_column + tl.arange(0, BLOCK_N)) % n).to(tl.float32)[None, :]
         result = accumulator.to(out.dtype)
         if residual is not None:
             result = result.to(tl.float32) + residual.load([first_row, first_column]).to(tl.float32)
@@ -96,8 +97,7 @@ def large_matmul(
     length_of_parts = part_length(x)
     tile = _TILE_FOR_PARTS if length_of_parts else _TILE
     out = x.new_empty(m, n)
-    lora = LoraArguments.of([adapter])
-    programs = min(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), limits(x.device).processors)
+    programs = min(tile.programs(m, (n,)), limits(x.device).processors)
     _matmul_large[(programs,)](
         _in_tiles(x, tile.rows, tile.depth),
         _in_tiles(weight, tile.columns, tile.depth),
@@ -107,10 +107,7 @@ def large_matmul(
         m,
         n,
         k,
-        *lora.xa,
-        *lora.b,
-        lora.scale,
-        RANK=lora.rank,
+        *_adapter_arguments(adapter, tile),
         PART_STEPS=length_of_parts // tile.depth,
         BLOCK_M=tile.rows,
         BLOCK_N=tile.columns,
@@ -120,6 +117,19 @@ def large_matmul(
         enable_fp_fusion=True,
     )
     return out
+
+
+def _adapter_arguments(adapter: Adapter | None, tile: Tile) -> tuple[Any, Any, int]:
+    """Returns the kernel's `scaled_xa`, `b` and `ADAPTER_STEPS`."""
+    if adapter is None:
+        return None, None, 0
+    xa, b, scale = adapter
+    rank = xa.shape[1]
+    if scale != 1:
+        xa = xa * scale
+    if padding := -rank % _ROW_MULTIPLE:
+        xa, b = F.pad(xa, (0, padding)), F.pad(b, (0, padding))
+    return _in_tiles(xa, tile.rows, tile.depth), _in_tiles(b, tile.columns, tile.depth), ceil_div(rank, tile.depth)
 
 
 def _in_tiles(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:

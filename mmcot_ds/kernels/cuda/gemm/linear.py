@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmcot_ds.kernels.cuda.device import ceil_div
 from mmcot_ds.kernels.cuda.gemm.accumulate import add_product, finish_tile, locate_tile
 from mmcot_ds.kernels.cuda.gemm.large import is_large, large_matmul
 from mmcot_ds.kernels.cuda.gemm.lora import Adapter, LoraArguments, begin_product
@@ -100,11 +99,10 @@ def matmul(
         return matmul_in_parts(x, weight, bias, residual, adapter, is_xa)
     m, k = x.shape
     n = weight.shape[0]
-    tile = choose_tile(m, n, k, x.dtype, x.device, adapter is not None)
+    tile = choose_tile(m, (n,), k, x.dtype, x.device, adapter is not None)
     out = x.new_empty(m, n)
     lora = LoraArguments.of([adapter])
-    grid = (ceil_div(m, tile.rows) * ceil_div(n, tile.columns),)
-    _matmul[grid](
+    _matmul[(tile.programs(m, (n,)),)](
         aligned(x),
         aligned(weight),
         aligned_or_none(bias),
@@ -199,13 +197,11 @@ def matmul_several(
     The layers must have the same `Linear.kind`, and the second and third must be equally wide.
     """
     m, k = x.shape
-    widths = [weight.shape[0] for weight in weights]
-    tile = choose_tile(m, sum(widths), k, x.dtype, x.device, adapters[0] is not None)
+    widths = tuple(weight.shape[0] for weight in weights)
+    tile = choose_tile(m, widths, k, x.dtype, x.device, adapters[0] is not None)
     outs = tuple(x.new_empty(m, width) for width in widths)
     lora = LoraArguments.of(_pad_to_three(adapters))
-    column_tiles = sum(ceil_div(width, tile.columns) for width in widths)
-    grid = (ceil_div(m, tile.rows) * column_tiles,)
-    _matmul_several[grid](
+    _matmul_several[(tile.programs(m, widths),)](
         aligned(x),
         *map(aligned, _pad_to_three(weights)),
         *map(aligned_or_none, _pad_to_three(biases)),

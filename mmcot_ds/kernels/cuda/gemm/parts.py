@@ -28,7 +28,7 @@ _SUM_COLUMNS = 64
 def part_length(x: Tensor) -> int:
     """Returns the length of the parts into which the rows of x are cut in any product, or 0 if they are not cut."""
     k = x.shape[1]
-    if k <= _LONGEST_UNCUT or x.element_size() != 2 or limits(x.device).generation != 9:
+    if k <= _LONGEST_UNCUT or not limits(x.device).has_hopper_tensor_cores(x.dtype):
         return 0
     return ceil_div(k, _PARTS * _DEEPEST_TILE) * _DEEPEST_TILE
 
@@ -101,9 +101,9 @@ def matmul_in_parts(
     length = part_length(x)
     parts = ceil_div(k, length)
     lora = LoraArguments.of([adapter])
-    tile = choose_tile(m, parts * n, length, x.dtype, x.device, adapter is not None)
+    tile = choose_tile(m, (n,) * parts, length, x.dtype, x.device, adapter is not None)
     sums = x.new_empty(parts, m, n, dtype=torch.float32)
-    _multiply_parts[(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), parts)](
+    _multiply_parts[(tile.programs(m, (n,)), parts)](
         aligned(x),
         aligned(weight),
         sums,

@@ -26,6 +26,10 @@ class Tile(NamedTuple):
     # the same memory, so such a tile masks them instead. The mask would slow a full tile down.
     masks_rows: bool = False
 
+    def programs(self, rows: int, widths: tuple[int, ...]) -> int:
+        """Returns how many tiles cover results of these widths."""
+        return ceil_div(rows, self.rows) * sum(ceil_div(width, self.columns) for width in widths)
+
     def launch_options(self, k: int) -> dict[str, Any]:
         """Returns the keyword arguments that every matmul kernel is launched with, for an inner dimension of `k`."""
         return {
@@ -53,6 +57,8 @@ _WIDE_ONE_WAVE_TILE = Tile(rows=128, columns=256, depth=64, warps=8, stages=4)
 # A larger product uses tiles that leave enough shared memory for several programs on each processor.
 _FEW_ROWS_TILE = Tile(rows=64, columns=64, depth=64, warps=4, stages=4)
 _MANY_ROWS_TILE = Tile(rows=128, columns=128, depth=64, warps=4, stages=3)
+# An adapter's first product has only as many columns as its rank, so a wider tile would be mostly padding.
+_NARROW_TILE = Tile(rows=64, columns=32, depth=128, warps=4, stages=4)
 
 # Tiles of 16 rows use another matrix instruction. They are only for Hopper, where that is known to give the same bits.
 _SHORT_ONE_WAVE_TILES = (
@@ -69,20 +75,22 @@ _FLOAT32_MANY_ROWS_TILE = Tile(rows=64, columns=64, depth=32, warps=4, stages=3)
 
 
 @lru_cache(1024)
-def choose_tile(rows: int, columns: int, k: int, dtype: torch.dtype, device: torch.device, has_adapter: bool) -> Tile:
-    """Returns the tile for a result of [rows, columns], with no more stages than fit in the device's shared memory."""
+def choose_tile(
+    rows: int, widths: tuple[int, ...], k: int, dtype: torch.dtype, device: torch.device, has_adapter: bool
+) -> Tile:
+    """Returns the tile for a launch whose results have these widths, with no more stages than fit in shared memory."""
     if dtype == torch.float32:
         return _FLOAT32_FEW_ROWS_TILE if rows <= 128 else _FLOAT32_MANY_ROWS_TILE
     gpu = limits(device)
     if has_adapter:
         gpu = gpu._replace(processors=gpu.processors - _PROCESSORS_FOR_ADAPTERS)
-    tile = _fastest_tile(rows, columns, k, gpu)
+    tile = _fastest_tile(rows, widths, k, gpu)
     depth_that_fits = gpu.shared_bytes // ((tile.rows + tile.columns) * dtype.itemsize)
     stages_that_fit = (depth_that_fits - LORA_TILE_DEPTH) // tile.depth
     return tile._replace(stages=min(tile.stages, stages_that_fit), masks_rows=tile.masks_rows or rows <= 16)
 
 
-def _fastest_tile(rows: int, columns: int, k: int, gpu: Limits) -> Tile:
+def _fastest_tile(rows: int, widths: tuple[int, ...], k: int, gpu: Limits) -> Tile:
     is_hopper = gpu.generation == 9
     one_wave_tiles: tuple[Tile, ...] = _ONE_WAVE_TILES
     larger_tile = _FEW_ROWS_TILE if rows <= 64 else _MANY_ROWS_TILE
@@ -94,7 +102,10 @@ def _fastest_tile(rows: int, columns: int, k: int, gpu: Limits) -> Tile:
     elif is_hopper and 64 < rows <= 256 and k >= _LONG_INNER_DIMENSION:
         one_wave_tiles = (*_ONE_WAVE_TILES, _WIDE_ONE_WAVE_TILE)
         larger_tile = _ONE_WAVE_TILES[-1]
+    elif rows > 256 and max(widths) <= 2 * _NARROW_TILE.columns:
+        one_wave_tiles = _ONE_WAVE_TILES[:2]
+        larger_tile = _NARROW_TILE
     for tile in one_wave_tiles:
-        if ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) <= gpu.processors:
+        if tile.programs(rows, widths) <= gpu.processors:
             return tile
     return larger_tile
