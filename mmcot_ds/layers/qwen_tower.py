@@ -1,6 +1,8 @@
-"""Faster forms, for a GPU, of the parts of Qwen's vision towers. A CPU runs transformers' own code.
+"""Batch-invariant forms, for a GPU, of the parts of Qwen's vision towers. A CPU runs transformers' own code.
 
-transformers computes a norm or the rotary embedding in about ten passes over float32 copies, and we need one.
+They replace the matrix products and the RMS norms, whose library kernels add in an order that follows the number of
+rows. So several images can share a call. They are also faster: transformers computes a norm or the rotary embedding in
+about ten passes over float32 copies, and we need one.
 """
 
 from collections.abc import Callable
@@ -16,13 +18,17 @@ from mmcot_ds.layers.vision_attention import layout_of
 
 
 def install_fused_parts(tower: Any) -> None:
-    """Replaces the attention of each block, and the norms and the gated MLP that Qwen2.5-VL's blocks have."""
+    """Replaces the products and the attention, and the norms and the gated MLP that Qwen2.5-VL has."""
+    _install(tower.patch_embed, _embed_patches)
     for block in tower.blocks:
         _install(block.attn, _attention)
         if hasattr(block.mlp, "gate_proj"):
-            _install(block.norm1, _norm)
-            _install(block.norm2, _norm)
             _install(block.mlp, _gated_mlp)
+    for module in tower.modules():
+        if isinstance(module, nn.Linear):
+            _install(module, decoder.linear)
+        elif hasattr(module, "variance_epsilon"):
+            _install(module, _norm)
 
 
 def _install(module: nn.Module, fused: Callable[..., Tensor]) -> None:
@@ -32,6 +38,11 @@ def _install(module: nn.Module, fused: Callable[..., Tensor]) -> None:
 def _where_fused(fused: Callable[..., Tensor], module: nn.Module, x: Tensor, **arguments: Any) -> Tensor:
     forward = fused if ops.fuses(x) else type(module).forward
     return forward(module, x, **arguments)
+
+
+def _embed_patches(embedding: Any, patches: Tensor) -> Tensor:
+    """The convolution's kernel covers a whole patch, so it is a linear layer."""
+    return ops.linear(patches, embedding.proj.weight.flatten(1), embedding.proj.bias)
 
 
 def _attention(
@@ -49,10 +60,10 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    """The published width is 3,420. cuBLAS uses its fast kernels only at a multiple of 8, so zeros fill it up."""
-    padding = -mlp.intermediate_size % 8
+    """The published width is 3,420. Products are fast only at a multiple of 16, so zeros fill it up."""
+    padding = -mlp.intermediate_size % 16
     gate, up = (
-        F.linear(x, F.pad(layer.weight, (0, 0, 0, padding)), F.pad(layer.bias, (0, padding)))
+        ops.linear(x, F.pad(layer.weight, (0, 0, 0, padding)), F.pad(layer.bias, (0, padding)))
         for layer in (mlp.gate_proj, mlp.up_proj)
     )
-    return F.linear(mlp.act_fn(gate) * up, F.pad(mlp.down_proj.weight, (0, padding)), mlp.down_proj.bias)
+    return ops.linear(mlp.act_fn(gate) * up, F.pad(mlp.down_proj.weight, (0, padding)), mlp.down_proj.bias)

@@ -1,6 +1,7 @@
 """The policy of a transformers decoder, with a vision tower and an image head where the model has them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,8 @@ class CausalLM(Policy):
             vocabulary=vocabulary,
             code_size=image_modules.code_size if image_modules else 0,
         )
+        if tower:
+            self.shapes = replace(self.shapes, parts=(*self.shapes.parts, tower))
         for module, layer in zip(self.decoder.layers, self.layer_specs, strict=True):
             decoder.install_layer(module, layer)
         decoder.install(self.decoder.embed_tokens, partial(decoder.embed, scale=decoder_spec.embedding_scale))

@@ -40,6 +40,7 @@ class ModelSpec:
     auto_class = "AutoModelForCausalLM"  # the class of transformers that loads the model
     decoder_path = "model"  # of the module that holds the decoder layers
     tower_stages: Mapping[str, Stage] = {}  # by the paths of the vision tower's modules, in the order of their use
+    tower_is_batch_invariant = False  # on a GPU, so that several images can share a call; see `VisionTower`
     unused_paths: tuple[str, ...] = ()  # of modules that are stored with the model but are no part of the policy
     vision_settings: tuple[str, ...] = ()  # the keys of `model.vision` that apply
     grid_positions = False  # whether the tokens of a prompt's images get rotary positions by row and column
@@ -217,7 +218,8 @@ class ModelSpec:
     def vision_tower(self, network: Any, info: ModelInfo, config: ModelConfig) -> VisionTower:
         stages = [(network.get_submodule(path), stage) for path, stage in self.tower_stages.items()]
         dtype = getattr(torch, config.dtype)
-        return VisionTower(stages, self.dummy_patches(info.config), dtype, config.activation_checkpointing)
+        dummy = self.dummy_patches(info.config)
+        return VisionTower(stages, dummy, dtype, config.activation_checkpointing, self.tower_is_batch_invariant)
 
     def dummy_patches(self, config: Any) -> Patches:
         """Returns the smallest input that the vision tower accepts, for ranks that have no image."""

@@ -1,14 +1,15 @@
 """Runs the model for the engine: it prefills the KV cache, takes decode steps in CUDA graphs, and denoises images."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mmcot_ds.config.rollout import RolloutConfig
+from mmcot_ds.core.chunks import chunks_up_to
 from mmcot_ds.kernels.distribution import Distribution, softmax
 from mmcot_ds.kernels.layout import AttentionLayout
 from mmcot_ds.kernels.memory import upload
@@ -23,8 +24,6 @@ from mmcot_ds.rollout.pages import SPARE_PAGE
 from mmcot_ds.rollout.step_rows import LONGEST_RUN, StepColumns, StepRows
 
 PREFILL_TOKENS = 8192  # the most in one forward pass, unless a single prompt is longer
-
-T = TypeVar("T")
 
 
 def lanes_for(config: RolloutConfig) -> int:
@@ -105,14 +104,15 @@ class ModelRunner:
 
     def prefill(self, spans: Sequence[CachedSpan]) -> None:
         """Computes the state of each span's tokens, and stores it in the cache."""
-        for chunk in _chunks([span for span in spans if len(span.rows)], lambda span: len(span.rows), PREFILL_TOKENS):
+        with_rows = [span for span in spans if len(span.rows)]
+        for chunk in chunks_up_to(PREFILL_TOKENS, with_rows, lambda span: len(span.rows)):
             self._policy.hidden_states(self._batch(chunk))
 
     def denoise(self, branches: Sequence[Span]) -> list[Tensor]:
         """Returns the image head's output at the image positions of each branch, whose table is that of its context."""
         scratch = self.cache.scratch
         outputs: list[Tensor] = []
-        for chunk in _chunks(branches, lambda branch: len(branch.rows), scratch.tokens):
+        for chunk in chunks_up_to(scratch.tokens, branches, lambda branch: len(branch.rows)):
             lengths = [len(branch.rows) for branch in chunk]
             spans = [
                 CachedSpan(branch.rows, {None: torch.cat([branch.table, own_keys])}, branch.visual_inputs, SPARE_PAGE)
@@ -248,21 +248,6 @@ class ModelRunner:
             )
             state_slots = state_slots[first_rows]
         return TokenBatch(rows, layout, cache=CacheAccess(self.cache, layouts, key_rows, state_slots.int()))
-
-
-def _chunks(items: Sequence[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Yields the items in order, in chunks whose sizes add up to at most the limit. A larger item is alone in one."""
-    chunk: list[T] = []
-    room = limit
-    for item in items:
-        if chunk and size(item) > room:
-            yield chunk
-            chunk = []
-            room = limit
-        chunk.append(item)
-        room -= size(item)
-    if chunk:
-        yield chunk
 
 
 def _with_log_probs(choices: Tensor, distribution: Distribution, samples: int) -> list[Tensor]:

@@ -56,3 +56,10 @@ def test_a_wide_mlp_and_long_prompts(assets, tmp_path, rank):
     data = write_jsonl(tmp_path / "data.jsonl", [{"prompt": "12+ab=3?" * length} for length in (63, 140)])
     settings = {"model__dtype": "bfloat16", "model__lora__rank": rank, "data__train": data}
     check_verifier_passes(assets, model, tmp_path / "verify", backends="zero3,fsdp2", world_sizes="1", **settings)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_frozen_tower_that_takes_several_images_at_once(pictures, tmp_path, family):
+    """Each of the two ranks meets the images in other company than the plain process does."""
+    settings = {"model__dtype": "bfloat16", "data__train": pictures / "pictures.jsonl", "rollout__prompts": 4}
+    check_verifier_passes(pictures, pictures / family, tmp_path / "verify", backends="fsdp2", **settings)

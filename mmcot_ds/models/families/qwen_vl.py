@@ -62,6 +62,7 @@ class _GridSpec(VisionLanguageSpec):
     """Describes what all generations share. At first, time, row and column each had a section of the frequencies."""
 
     tower_stages = {"model.visual": _encode_image}  # noqa: RUF012
+    tower_is_batch_invariant = True
     connector_paths = ("model.visual.merger", "model.visual.deepstack_merger_list")
     vision_settings = (*VisionLanguageSpec.vision_settings, "max_pixels")
     grid_positions = True
