@@ -11,11 +11,12 @@ def chunks_up_to(limit: int, items: Iterable[T], size: Callable[[T], int]) -> It
     chunk: list[T] = []
     room = limit
     for item in items:
-        if chunk and size(item) > room:
+        item_size = size(item)
+        if chunk and item_size > room:
             yield chunk
             chunk = []
             room = limit
         chunk.append(item)
-        room -= size(item)
+        room -= item_size
     if chunk:
         yield chunk

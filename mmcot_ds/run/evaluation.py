@@ -11,6 +11,7 @@ from torch import Tensor
 from mmcot_ds.artifacts import rollouts
 from mmcot_ds.config.objectives import MODALITIES
 from mmcot_ds.config.schema import Config
+from mmcot_ds.core.chunks import chunks_up_to
 from mmcot_ds.core.trajectory import Groups, Prompt, Trajectory
 from mmcot_ds.data.rows import Row
 from mmcot_ds.experience.demonstrations import demonstration
@@ -140,19 +141,13 @@ def _demonstrations_in_micro_batches(
 ) -> Iterator[list[Trajectory]]:
     """Yields this rank's share of a split's demonstrations. Any noise for their images is the same each time."""
     settings = ScoringSettings.for_job(config)
-    micro_batch: list[Trajectory] = []
-    load = 0
-    for row in split.usable_rows[context.rank :: context.world_size]:
-        trajectory = demonstration(split, row, row, ("eval", config.run.seed), context.device)
-        tokens = len(trajectory.input_ids) + split.medium.extra_tokens(trajectory, settings)
-        if micro_batch and load + tokens > config.trainer.microbatch_tokens:
-            yield micro_batch
-            micro_batch = []
-            load = 0
-        micro_batch.append(trajectory)
-        load += tokens
-    if micro_batch:
-        yield micro_batch
+
+    def tokens(trajectory: Trajectory) -> int:
+        return len(trajectory.input_ids) + split.medium.extra_tokens(trajectory, settings)
+
+    rows = split.usable_rows[context.rank :: context.world_size]
+    trajectories = (demonstration(split, row, row, ("eval", config.run.seed), context.device) for row in rows)
+    yield from chunks_up_to(config.trainer.microbatch_tokens, trajectories, tokens)
 
 
 @torch.no_grad()

@@ -229,7 +229,7 @@ def weight_gradients(grad: Tensor, x: Tensor, starts: Tensor, scale: float = 1.0
     n = x.shape[1]
     tile = tiles.weight_gradient_tile(n, x.dtype, x.device)
     out = x.new_empty(experts, m, n)
-    _weight_gradients[(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), experts)](
+    _weight_gradients[(tile.programs(m, (n,)), experts)](
         aligned(grad),
         aligned(x),
         out,
