@@ -1,8 +1,8 @@
 """Batch-invariant forms, for a GPU, of the parts of Qwen's vision towers. A CPU runs transformers' own code.
 
-They replace the matrix products and the RMS norms, whose library kernels add in an order that follows the number of
-rows. So several images can share a call. They are also faster: transformers computes a norm or the rotary embedding in
-about ten passes over float32 copies, and we need one.
+The library kernels for matrix products and RMS norms add in an order that depends on the number of rows. Ours do not,
+so several images can share a call. Ours are also faster: transformers computes a norm or the rotary embedding in about
+ten passes over float32 copies, and we need one.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from mmcot_ds.layers.vision_attention import layout_of
 
 
 def install_fused_parts(tower: Any) -> None:
-    """Replaces the products and the attention, and the norms and the gated MLP that Qwen2.5-VL has."""
+    """Replaces the patch embedding, the linear layers and attention, and also Qwen2.5-VL's RMS norms and gated MLP."""
     _install(tower.patch_embed, _embed_patches)
     for block in tower.blocks:
         _install(block.attn, _attention)

@@ -1,7 +1,7 @@
 """Runs a transformers vision tower so that no other image can change an image's bits.
 
 Library kernels are not batch-invariant, so a tower gets one image or tile at a time. The exception is a frozen tower
-that has our kernels on a GPU.
+that runs on our own batch-invariant GPU kernels, which gets several images in one call.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +27,15 @@ from mmcot_ds.layers.visual_inputs import InputImage, Patches
 
 # A stage calls one module of a tower. It gets the module's forward, the values of one image or tile, and their grid.
 # The last stage returns [1, tokens, hidden] for a tile, and [tokens, levels, hidden] for values with a grid. An earlier
-# stage may shorten the first dimension, by a factor that is the same for all images.
+# stage may shorten the first dimension, by a factor that is the same for all images. The stages of a batch-invariant
+# tower may get the concatenated values and grids of several images instead.
 Stage = Callable[[Callable[..., Any], Tensor, Tensor | None], Tensor]
 
 _PREPARING_THREADS = 8
 _CACHED_BYTES = 2**30  # of a frozen tower's features, in the host's memory, which is pinned if there is a GPU
-_PATCHES_IN_A_CALL = 32768  # the most that several images may have together
-# The grids of the self-test's images, in tokens. Together they are large enough for the kernels of large products.
+_PATCHES_IN_A_CALL = 32768  # the limit for images that share a call; a larger image gets a call to itself
+# The rows and columns of the self-test's images, in tokens. Together the images have so many patches that the tower
+# switches to the kernel for large matrix products, so the self-test covers that kernel too.
 _PROBED_GRIDS = ((1, 1), (3, 5), (9, 11), (17, 16), (26, 27))
 
 
@@ -41,7 +43,7 @@ class VisionTower:
     """A view of the modules that turn an image into embeddings. The policy owns the modules themselves.
 
     `is_batch_invariant` says that, on a GPU, the stages take the patches and grids of several images in one call, and
-    give each image the bits that it would have alone. `dummy` must then be one token's patches.
+    give each image the bits that it would have alone. `dummy` must then hold exactly the patches that become one token.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class VisionTower:
         self._activation_checkpointing = activation_checkpointing
         # These are the modules that a backend shards. A frozen tower has none.
         self.units = [module for module, _ in stages if any(weight.requires_grad for weight in module.parameters())]
-        # A trained tower keeps to one image at a time, which bounds what activation checkpointing holds at once.
+        # A trained tower still gets one image at a time, so that activation checkpointing recomputes only one at once.
         self._joins_images = is_batch_invariant and not self.units
         self._cache = _FeatureCache(_CACHED_BYTES, lambda features: min(features.nbytes, _CACHED_BYTES))
         for module, _ in stages:
@@ -91,6 +93,7 @@ class VisionTower:
             yield from map(self._compute, uploaded)
             return
         patches_in_token = len(self._dummy.values)
+        # These towers don't cut an image into tiles, so each image has exactly one part.
         for chunk in chunks_up_to(_PATCHES_IN_A_CALL, (whole for (whole,) in uploaded), lambda part: len(part.values)):
             yield from self._compute_together(chunk).split([len(part.values) // patches_in_token for part in chunk])
 
@@ -124,7 +127,7 @@ class VisionTower:
         return x.flatten(0, 1)[:, None] if patches[0].grid is None else x
 
     def probes(self, builder: ProbeBuilder) -> Iterator[Probe]:
-        """Yields the check that each image has the same bits in a call with others, if the tower makes such calls."""
+        """Yields the self-test that an image has the same features alone as with others, if images share calls."""
         if not (self._joins_images and builder.fuses):
             return
         values, grid = self._upload(self._dummy, builder.device)
@@ -137,7 +140,7 @@ class VisionTower:
 
         def run(tokens: slice) -> Tensor:
             features = self._compute_together(images[starts.index(tokens.start) : starts.index(tokens.stop)])
-            return features.view(torch.uint8)  # Damaged weights may give NaN, which as a number never equals itself.
+            return features.view(torch.uint8)  # Damaged weights may give NaN, which equals itself only as bytes.
 
         yield Probe("vision tower", run, [slice(*bounds) for bounds in pairwise(starts)], slice(0, starts[-1]))
 

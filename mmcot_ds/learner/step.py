@@ -52,7 +52,8 @@ def accumulate_gradients(
     for number, micro_batch in enumerate(progress.track(micro_batches, "training on", "micro-batches")):
         scores = score(micro_batch, last=number + 1 == len(micro_batches))
         loss = micro_batch_loss(scores, micro_batch, plan, measurements)
-        # The backward pass is mostly Python, which runs sooner on this thread than on autograd's own for a GPU.
+        # By default, autograd hands a GPU's backward pass to another thread. Ours is mostly Python code that launches
+        # kernels, and it is faster on the calling thread.
         with torch.autograd.set_multithreading_enabled(False):
             backend.backward(loss, len(plan.micro_batches) - number * context.world_size)
     measurements.finished_steps += 1

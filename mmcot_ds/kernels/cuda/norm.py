@@ -13,7 +13,7 @@ from mmcot_ds.kernels.cuda.overlap import wait_for_inputs
 from mmcot_ds.kernels.memory import aligned, aligned_or_none, aligned_rows
 
 BACKWARD_ROWS_PER_PROGRAM = 16
-_NARROW_TILE_BYTES = 2048
+_NARROW_TILE_BYTES = 2048  # how much input a forward program takes when it normalises several short rows
 
 
 @triton.jit
@@ -155,8 +155,9 @@ def _launch_options(x: Tensor, offset: float) -> dict[str, Any]:
 def _forward_options(x: Tensor, offset: float) -> dict[str, Any]:
     """Returns what the forward kernels are launched with.
 
-    A head's row is too little work for a program, so a program takes several. It has a thread for every 16 bytes. All
-    rows thus run the same instructions, and a row's bits do not depend on its place in the tile.
+    A short row, such as one attention head, is too little work for a program, so a program then normalises several.
+    Such a program has exactly one thread for every 16 bytes of its tile. Every row is therefore summed by the same
+    instructions, and its bits do not depend on its place in the tile.
     """
     options = _launch_options(x, offset) | {"ROWS": 1, "launch_pdl": limits(x.device).dependent_launch}
     rows = _NARROW_TILE_BYTES // (options["BLOCK"] * x.element_size())

@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     masks_rows: bool = False
 
     def programs(self, rows: int, widths: tuple[int, ...]) -> int:
-        """Returns how many tiles cover results of these widths."""
+        """Returns how many tiles cover the outputs of one launch. Each output has `rows` rows and one of the widths."""
         return ceil_div(rows, self.rows) * sum(ceil_div(width, self.columns) for width in widths)
 
     def launch_options(self, k: int) -> dict[str, Any]:
@@ -57,7 +57,7 @@ _WIDE_ONE_WAVE_TILE = Tile(rows=128, columns=256, depth=64, warps=8, stages=4)
 # A larger product uses tiles that leave enough shared memory for several programs on each processor.
 _FEW_ROWS_TILE = Tile(rows=64, columns=64, depth=64, warps=4, stages=4)
 _MANY_ROWS_TILE = Tile(rows=128, columns=128, depth=64, warps=4, stages=3)
-# An adapter's first product has only as many columns as its rank, so a wider tile would be mostly padding.
+# LoRA's product x a^T has only as many columns as the adapter's rank, so a wider tile would be mostly padding.
 _NARROW_TILE = Tile(rows=64, columns=32, depth=128, warps=4, stages=4)
 
 # Tiles of 16 rows use another matrix instruction. They are only for Hopper, where that is known to give the same bits.
