@@ -1,6 +1,8 @@
 """Checks that each workload does the work that it claims, at a tiny size. No test asserts on a measured time."""
 
 import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -12,6 +14,7 @@ from helpers import DEVICE, LONG_ONLY, read_jsonl, verdicts_of
 from mmcot_ds.cli import main
 from mmcot_ds.commands.benchmark import inputs, rollout_workloads, update_workloads
 from mmcot_ds.commands.benchmark.inputs import WorkloadSpec
+from mmcot_ds.commands.benchmark.preparation import prepare_inputs
 from mmcot_ds.commands.benchmark.random_models import Shape, TowerShape, write_model
 from mmcot_ds.commands.benchmark.workloads import WORKLOADS
 
@@ -153,3 +156,12 @@ def test_every_schedule_samples_the_same_lengths(spec, monkeypatch):
     assert (report["work"]["prompts"], report["work"]["new_tokens"]) == (6, 18)
     assert report["work"]["repeats"] == report["static"]["seconds"]["count"] == 1
     assert report["versions"]["torch"] and report["hardware"]["cpu"]
+
+
+@pytest.mark.ranks
+def test_benchmarks_that_share_a_work_dir_write_a_model_once(spec, tmp_path, caplog):
+    specs = [replace(spec, model="tiny", folder=tmp_path / name, models_folder=tmp_path) for name in ("one", "two")]
+    with caplog.at_level(logging.INFO, "mmcot_ds"), ThreadPoolExecutor(2) as threads:
+        list(threads.map(prepare_inputs, specs))
+    assert caplog.text.count("Writing random weights") == 1
+    assert (tmp_path / "tiny" / "model.safetensors").is_file()

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from importlib.util import find_spec
 
+from filelock import FileLock
+
 from mmcot_ds.commands.benchmark.inputs import WorkloadSpec, write_prompts
 from mmcot_ds.commands.benchmark.random_models import SHAPES, write_model
 from mmcot_ds.commands.benchmark.timing import Figures, run_isolated
@@ -14,8 +16,14 @@ logger = logging.getLogger(__name__)
 def prepare_inputs(spec: WorkloadSpec) -> None:
     """Writes the workload's prompts, and any of its models that are not there yet."""
     write_prompts(spec)
-    for name in (spec.model, spec.teacher):
-        if name is not None and not (spec.models_folder / name).exists():
+    _prepare_model(spec, spec.model)
+    if spec.teacher is not None:
+        _prepare_model(spec, spec.teacher)
+
+
+def _prepare_model(spec: WorkloadSpec, name: str) -> None:
+    with FileLock(spec.models_folder / f"{name}.lock"):  # Benchmarks on several GPUs may share a `--work-dir`.
+        if not (spec.models_folder / name).exists():
             logger.info("Writing random weights for the %s shape", name)
             # Another process writes the model, so that this one holds no memory on the GPU while the sides are timed.
             run_isolated(partial(_write_named_model, spec, name))
