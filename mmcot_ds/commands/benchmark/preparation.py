@@ -22,7 +22,8 @@ def prepare_inputs(spec: WorkloadSpec) -> None:
 
 
 def _prepare_model(spec: WorkloadSpec, name: str) -> None:
-    with FileLock(spec.models_folder / f"{name}.lock"):  # Benchmarks on several GPUs may share a `--work-dir`.
+    # Two benchmarks may run at once with the same `--work-dir`. One then writes the model while the other waits.
+    with FileLock(spec.models_folder / f"{name}.lock"):
         if not (spec.models_folder / name).exists():
             logger.info("Writing random weights for the %s shape", name)
             # Another process writes the model, so that this one holds no memory on the GPU while the sides are timed.
